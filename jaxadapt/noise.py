@@ -1,0 +1,67 @@
+"""Random numbers for the inner loops.
+
+On a small problem, JAX's threefry generator costs more than the objective. A trial needs only
+unbiased, uncorrelated directions, so these come from a counter-based integer hash of an ordinary
+JAX key. It is elementwise, so it fuses with whatever uses it, and every engine draws the same bits.
+"""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+Shape = tuple[int, ...]
+Law = Callable[[Array, Shape, DTypeLike], Array]
+"""``law(key, shape, dtype)`` draws noise, as ``jax.random.normal`` does."""
+
+_GOLDEN = np.uint32(0x9E3779B9)
+_FIRST, _SECOND = np.uint32(0x21F0AAAD), np.uint32(0x735A2D97)
+
+
+def _mix(word: Array, salt: Array) -> Array:
+    """Two multiply-xorshift rounds: for each salt, a bijection of 32-bit words."""
+    word = (word ^ (word >> 16)) * _FIRST + salt
+    word = (word ^ (word >> 15)) * _SECOND
+    return word ^ (word >> 15)
+
+
+def wrap(words: ArrayLike) -> Array:
+    """The key that two 32-bit words spell."""
+    return jax.random.wrap_key_data(jnp.asarray(words), impl="threefry2x32")
+
+
+def derive(key: Array, index: ArrayLike) -> Array:
+    """The ``index``-th key below ``key``: a cheap ``jax.random.fold_in``."""
+    high, low = jax.random.key_data(key)
+    high = _mix(high + jnp.asarray(index).astype(np.uint32) * _GOLDEN, low)
+    return wrap(jnp.stack([high, _mix(low + _GOLDEN, high)]))
+
+
+def bits(key: Array, shape: Shape) -> Array:
+    """Random 32-bit words."""
+    high, low = jax.random.key_data(key)
+    counter = lax.iota(np.uint32, math.prod(shape)).reshape(shape)
+    return _mix(counter * _GOLDEN + high, low)
+
+
+def uniform(key: Array, shape: Shape, dtype: DTypeLike) -> Array:
+    """Uniform noise, symmetric about zero and strictly inside (-1, 1)."""
+    levels = (bits(key, shape) >> 9).astype(np.int32).astype(dtype)
+    return (levels - (2**22 - 0.5)) * 2.0**-22
+
+
+def normal(key: Array, shape: Shape, dtype: DTypeLike) -> Array:
+    """Standard normal noise."""
+    return math.sqrt(2) * lax.erf_inv(uniform(key, shape, dtype))
+
+
+def signs(key: Array, shape: Shape, dtype: DTypeLike) -> Array:
+    """-1 or 1, with equal chances."""
+    return 1 - 2 * (bits(key, shape) >> 31).astype(np.int32).astype(dtype)
+
+
+LAWS: dict[str, Law] = {"uniform": uniform, "normal": normal, "signs": signs}
