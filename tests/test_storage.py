@@ -297,6 +297,8 @@ FORGERIES = {
     "huge shape": ('["jax","w"]', [("w", "F32", [2**20, 2**20], bytes(4))], "damaged"),
     "overflowing shape": ('["jax","w"]', [("w", "F32", [2**62, 2**62], b"")], "damaged"),
     "huge empty shape": ('["jax","w"]', [("w", "F32", [0, 2**63, 4], b"")], "damaged"),
+    "too wide for XLA": ('["jax","w"]', [("w", "U32", [0, 2**59, 2], b"")], "impossible shape"),
+    "too wide a key": ('["key","w","rbg"]', [("w", "U32", [0, 2**58, 4], b"")], "impossible shape"),
     "huge rank": ('["jax","w"]', [("w", "U8", [1] * 99, b"x")], "damaged"),
     "huge dtype": ('["numpy","w","<U400000000"]', WORD, "damaged"),
     "pointer dtype": ('["numpy","w","|O8"]', WORD, "not allowed"),

@@ -79,6 +79,7 @@ def branch(node: Any) -> Branch | None:
             {field: getattr(node, field) for field in fields},
             lambda values: cls(**dict(zip(fields, values, strict=True))),
         )
+    structure: Any
     pairs, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
     if structure.node_data() is None:
         return None

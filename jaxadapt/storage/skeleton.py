@@ -150,7 +150,7 @@ class _Decoder:
             case ["numpy" | "scalar" | "jax" as kind, str(name), str(dtype)]:
                 return _as_kind(kind, _from_bytes(self.take(name), dtype))
             case ["key", str(name), str(implementation)]:
-                return jax.random.wrap_key_data(self.take(name), impl=implementation)
+                return jax.random.wrap_key_data(_to_jax(self.take(name)), impl=implementation)
             case ["list" | "tuple" as kind, list(children)]:
                 values = [self.decode(child, depth + 1) for child in children]
                 return values if kind == "list" else tuple(values)
@@ -216,9 +216,15 @@ def _from_bytes(tensor: np.ndarray, dtype: str) -> np.ndarray:
 def _as_kind(kind: str, array: np.ndarray) -> Any:
     if kind == "scalar":
         return array.reshape(())[()]
-    if kind == "jax" and jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
-        return jax.device_put(array)
-    return array
+    return _to_jax(array) if kind == "jax" else array
+
+
+def _to_jax(array: np.ndarray) -> Any:
+    # An empty array can declare any sides, and XLA aborts the process on huge ones.
+    if math.prod(side or 1 for side in array.shape) > 2**40:
+        raise ValueError("an array has an impossible shape")
+    is_exact = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+    return jax.device_put(array) if is_exact else array
 
 
 def _check_brackets(skeleton: str) -> None:
