@@ -5,6 +5,7 @@ unbiased, uncorrelated directions, so these come from a counter-based integer ha
 JAX key. It is elementwise, so it fuses with whatever uses it, and every engine draws the same bits.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -34,6 +35,23 @@ def wrap(words: ArrayLike) -> Array:
     return jax.random.wrap_key_data(jnp.asarray(words), impl="threefry2x32")
 
 
+def as_key(key: Array) -> Array:
+    """Any one JAX key, typed or raw and of any generator, as a typed threefry key."""
+    dtype = getattr(key, "dtype", None)
+    if dtype is not None and dtype == np.uint32 and key.ndim == 1:
+        key = wrap(key) if key.shape == (2,) else jax.random.wrap_key_data(key)
+    elif dtype is None or not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or key.shape:
+        raise TypeError(
+            f"key must be one JAX key, such as jax.random.key(0); got {key!r}. "
+            "For several runs pass restarts=, or use jax.vmap."
+        )
+    if str(jax.random.key_impl(key)) == "threefry2x32":
+        return key
+    # Other generators are not exact under vmap, so take their words and not their draws.
+    words = jax.random.key_data(key)
+    return functools.reduce(derive, words, wrap(words[:2]))
+
+
 def derive(key: Array, index: ArrayLike) -> Array:
     """The ``index``-th key below ``key``: a cheap ``jax.random.fold_in``."""
     high, low = jax.random.key_data(key)
@@ -45,7 +63,7 @@ def bits(key: Array, shape: Shape) -> Array:
     """Random 32-bit words."""
     high, low = jax.random.key_data(key)
     counter = lax.iota(np.uint32, math.prod(shape)).reshape(shape)
-    return _mix(counter * _GOLDEN + high, low)
+    return _mix(counter * _GOLDEN + low, high)
 
 
 def uniform(key: Array, shape: Shape, dtype: DTypeLike) -> Array:

@@ -1,1 +1,1 @@
-"""jaxadapt."""
+"""Networks: functions of parameters and one pattern that mark their pre-activations."""

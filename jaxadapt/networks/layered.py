@@ -1,0 +1,138 @@
+"""The layered network: ``a = z w + b`` and ``z = h(a)``, layer after layer."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxadapt import noise
+from jaxadapt.networks import activations
+from jaxadapt.networks.activations import Activation, Function
+from jaxadapt.networks.base import BuiltIn, Layer, Pattern, Trace, affine, whole_number
+from jaxadapt.networks.taps import Tap
+from jaxadapt.tracing import dataflow
+
+
+def random_layer(key: Array, inputs: int, neurons: int) -> Layer:
+    """Weights from N(0, 1 / inputs), and zero biases."""
+    weights = noise.normal(key, (inputs, neurons), float) / math.sqrt(inputs)
+    return {"w": weights, "b": jnp.zeros(neurons, weights.dtype)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Layered(BuiltIn):
+    """See `mlp`."""
+
+    sizes: tuple[int, ...]
+    activation: Activation
+    output: Activation
+    ndim = 1
+
+    def init(self, key: Array) -> list[Layer]:
+        """Draw weights from N(0, 1 / fan-in), with zero biases."""
+        key = noise.as_key(key)
+        return [
+            random_layer(noise.derive(key, index), *shape)
+            for index, shape in enumerate(itertools.pairwise(self.sizes))
+        ]
+
+    @property
+    def pattern_shape(self) -> tuple[int, ...]:
+        """A value for each input."""
+        return self.sizes[:1]
+
+    def _function(self, site: int) -> Activation:
+        return self.output if site == len(self.sizes) - 2 else self.activation
+
+    def _site(self, site: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.sizes[site + 1],), jnp.float32)
+
+    def _onward(self, params: list[Layer], site: int, pre_activation: Array, tap: Tap) -> Array:
+        """The output, from one site's pre-activation."""
+        activity = self._function(site).activity(tap(pre_activation))
+        if site == len(params) - 1:
+            return activity
+        return self._onward(params, site + 1, affine(params[site + 1], activity), tap)
+
+    def forward(self, params: list[Layer], pattern: Pattern, tap: Tap) -> Array:
+        """The output for one pattern."""
+        return self._onward(params, 0, affine(params[0], pattern.x), tap)
+
+    def respond(
+        self, params: list[Layer], pattern: Pattern, trace: Trace, site: int, offset: Array
+    ) -> Array:
+        """The output when one site is moved, without running the layers before it again."""
+        return self._onward(params, site, trace.pre_activations[site] + offset, Tap())
+
+    def has_shortcut(self, site: int) -> bool:
+        """Whether moving one neuron of a hidden layer leaves the activity of the others alone."""
+        hidden = site < len(self.sizes) - 2
+        return hidden and dataflow.is_elementwise(self.activation.activity, self._site(site))
+
+    def respond_to_each(self, params: list[Layer], trace: Trace, site: int, step: Array) -> Array:
+        """The outputs when each neuron of a hidden layer in turn is moved by ``step``.
+
+        One neuron changes the next layer by a multiple of its own row of weights, so the whole
+        sweep of that layer costs no more than one matrix product.
+        """
+        here, following = trace.pre_activations[site : site + 2]
+        changes = self.activation.activity(here + step) - self.activation.activity(here)
+
+        def respond(change: Array, row: Array) -> Array:
+            return self._onward(params, site + 1, following + change * row, Tap())
+
+        return jax.vmap(respond)(changes, params[site + 1]["w"].astype(here.dtype))
+
+    def layer_inputs(self, pattern: Pattern, trace: Trace) -> list[Array]:
+        """The pattern, then each hidden layer's activity."""
+        return [pattern.x, *map(self.activation.activity, trace.pre_activations[:-1])]
+
+    def backward(self, params: list[Layer], trace: Trace, error: Array) -> list[Array]:
+        """``delta_j = h'(a_j) sum_k delta_k w_kj``, from the output down."""
+        deltas = [self.output.pull_back(trace.pre_activations[-1], error)]
+        for site in reversed(range(len(params) - 1)):
+            error = params[site + 1]["w"].astype(error.dtype) @ deltas[0]
+            deltas.insert(0, self.activation.pull_back(trace.pre_activations[site], error))
+        return deltas
+
+    def is_smooth(self) -> bool:
+        """Whether no activation is a step."""
+        sites = range(len(self.sizes) - 1)
+        return all(self._function(site).is_smooth(self._site(site)) for site in sites)
+
+    @property
+    def has_linear_output(self) -> bool:
+        """Whether the output's activation is the identity."""
+        return self.output == activations.identity
+
+
+def mlp(
+    sizes: Sequence[int],
+    activation: Function = activations.tanh,
+    output: Function = activations.identity,
+) -> Layered:
+    """A layered network with a bias in every layer.
+
+    Its parameters are a list of ``{"w": (inputs, neurons), "b": (neurons,)}``.
+
+    Args:
+        sizes: The number of inputs, of neurons in each hidden layer, and of outputs.
+        activation: Any function of a hidden layer's vector of pre-activations.
+        output: The same for the last layer.
+
+    >>> net = ja.mlp([4, 8, 3], activation=ja.sign)
+    >>> net.apply(net.init(jax.random.key(0)), jnp.ones((5, 4))).shape
+    (5, 3)
+    """
+    if np.ndim(sizes) != 1 or len(sizes) < 2:
+        raise ValueError(f"sizes must list the inputs, any hidden layers and the outputs: {sizes}")
+    return Layered(
+        tuple(whole_number(size, "each of sizes") for size in sizes),
+        activations.activation(activation),
+        activations.activation(output),
+    )

@@ -1,0 +1,198 @@
+"""The fully connected network: ``rho_t = [alpha_(t-1), input_t] w + b`` and ``alpha = f(rho)``."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxadapt import noise
+from jaxadapt.networks import activations
+from jaxadapt.networks.activations import Activation, Function
+from jaxadapt.networks.base import BuiltIn, Layer, Pattern, Trace, affine, whole_number
+from jaxadapt.networks.layered import random_layer
+from jaxadapt.networks.taps import Tap
+from jaxadapt.trees import Tree
+
+# A held pattern has few ticks in which to mix; a sequence must forget rather than ring.
+_HELD_GAIN, _SEQUENCE_GAIN = 1.5, 0.9
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrent(BuiltIn):
+    """See `recurrent`."""
+
+    inputs: int
+    neurons: int
+    outputs: int
+    activation: Activation
+    ticks: int | None
+    warm_up: int = dataclasses.field()  # With no default, though the base class has one.
+    external: tuple[int, ...] | None
+    readout: bool
+
+    @property
+    def sequential(self) -> bool:  # type: ignore[override]
+        """Whether a pattern is a sequence."""
+        return self.ticks is None
+
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        """The rank of one pattern."""
+        return 2 if self.sequential else 1
+
+    @property
+    def first_input_row(self) -> int | None:
+        """The rows for the input come after those for the neurons."""
+        return self.neurons if self.external is None else None
+
+    @property
+    def has_linear_output(self) -> bool:
+        """Whether a linear layer reads the neurons."""
+        return self.readout
+
+    def init(self, key: Array) -> list[Layer]:
+        """Draw an orthogonal recurrent block, and other weights from N(0, 1 / fan-in)."""
+        keys = [noise.derive(noise.as_key(key), index) for index in range(3)]
+        layer = random_layer(keys[0], self.neurons, self.neurons)
+        rotation, triangle = jnp.linalg.qr(layer["w"])
+        gain = _SEQUENCE_GAIN if self.sequential else _HELD_GAIN
+        blocks = [gain * rotation * jnp.sign(jnp.diag(triangle))[None]]
+        if self.external is None:
+            blocks.append(random_layer(keys[1], self.inputs, self.neurons)["w"])
+        readout = [random_layer(keys[2], self.neurons, self.outputs)] if self.readout else []
+        return [{"w": jnp.concatenate(blocks), "b": layer["b"]}, *readout]
+
+    @property
+    def pattern_shape(self) -> tuple[int, ...]:
+        """A value for each input, at one tick."""
+        return (1, self.inputs) if self.sequential else (self.inputs,)
+
+    def _start(self, pattern: Pattern) -> Array:
+        at_rest = jnp.zeros(self.neurons, pattern.x.dtype)
+        return at_rest if pattern.activity is None else pattern.activity
+
+    def _signals(self, x: Array) -> Array:
+        return x if self.ticks is None else jnp.tile(x, (self.ticks, 1))
+
+    def _seen(self, activity: Array, signal: Array) -> Array:
+        """What the neurons' weights multiply."""
+        return jnp.concatenate([activity, signal], -1) if self.external is None else activity
+
+    def _read(self, activities: Array) -> Array:
+        """The activities that give an output: at every tick, or at a held pattern's last."""
+        return activities if self.sequential else activities[-1]
+
+    def _run(self, params: list[Layer], pattern: Pattern, tap: Tap) -> tuple[Array, Array]:
+        def tick(activity: Array, signal: Array) -> tuple[Array, Array]:
+            pre_activation = affine(params[0], self._seen(activity, signal))
+            if self.external is not None:
+                pre_activation = pre_activation.at[np.array(self.external)].add(signal)
+            activity = self.activation.activity(tap(pre_activation))
+            return activity, activity
+
+        last, activities = tap.scan(tick, self._start(pattern), self._signals(pattern.x))
+        read = self._read(activities)
+        if not self.readout:
+            return read[..., -self.outputs :], last
+        return tap(jnp.vectorize(lambda z: affine(params[1], z), signature="(n)->(m)")(read)), last
+
+    def forward(self, params: list[Layer], pattern: Pattern, tap: Tap) -> Array:
+        """The output for one pattern."""
+        return self._run(params, pattern, tap)[0]
+
+    def resume(
+        self, params: list[Layer], x: ArrayLike, activity: Array | None = None
+    ) -> tuple[Array, Array]:
+        """Run one pattern on from ``activity``; return the output and the activity at its end."""
+        x = jnp.asarray(x, self.input_dtype(params, None))
+        x = x.reshape(self.arrange(x.shape))
+        if x.ndim != self.ndim:
+            raise ValueError(f"resume takes one pattern, not {x.shape}; map it with jax.vmap")
+        return self._run(params, Pattern(x, activity=activity), Tap())
+
+    def layer_inputs(self, pattern: Pattern, trace: Trace) -> list[Array]:
+        """The last activity and the input at each tick, then the activity that is read out."""
+        activities = jax.vmap(self.activation.activity)(trace.pre_activations[0][0])
+        before = jnp.concatenate([self._start(pattern)[None], activities[:-1]])
+        seen = self._seen(before, self._signals(pattern.x))
+        return [seen, self._read(activities)] if self.readout else [seen]
+
+    def backward(self, params: list[Layer], trace: Trace, error: Array) -> Tree:
+        """The delta rule through time: ``delta_t = f'(rho_t) (error_t + w delta_(t+1))``."""
+        [pre_activations] = trace.pre_activations[0]
+        if self.readout:
+            arriving = error @ params[1]["w"].astype(error.dtype).T
+        else:
+            unread = jnp.zeros((*error.shape[:-1], self.neurons - self.outputs), error.dtype)
+            arriving = jnp.concatenate([unread, error], -1)
+        if not self.sequential:
+            arriving = jnp.zeros_like(pre_activations).at[-1].set(arriving)
+        weights = params[0]["w"][: self.neurons].astype(error.dtype)
+
+        def tick(later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+            pre_activation, direct = now
+            delta = self.activation.pull_back(pre_activation, direct + weights @ later)
+            return delta, delta
+
+        after = jnp.zeros_like(arriving[0])
+        _, deltas = lax.scan(tick, after, (pre_activations, arriving), reverse=True)
+        return [[deltas], error] if self.readout else [[deltas]]
+
+    def is_smooth(self) -> bool:
+        """Whether the activation is not a step."""
+        return self.activation.is_smooth(jnp.zeros(self.neurons))
+
+
+def recurrent(
+    inputs: int,
+    neurons: int,
+    outputs: int,
+    activation: Function = activations.tanh,
+    ticks: int | None = None,
+    *,
+    warm_up: int = 0,
+    external: Sequence[int] | None = None,
+    readout: bool = True,
+) -> Recurrent:
+    """A network in which every neuron feeds every neuron, starting from rest.
+
+    Its parameters are ``[neurons, readout]``, each ``{"w": ..., "b": ...}``. The neurons' weights
+    have a row for each neuron, then one for each input. ``net.resume`` carries the state on.
+
+    Args:
+        inputs: The width of the input.
+        neurons: The number of neurons.
+        outputs: The width of the output.
+        activation: Any function of the vector of pre-activations.
+        ticks: Hold each pattern for this many ticks and read the last. With ``None`` a pattern is a
+            sequence ``(time, inputs)``, with an output at each tick.
+        warm_up: The loss ignores this many first ticks of a sequence.
+        external: For each input, the neuron that it goes to unweighted, as in the 1999 paper.
+        readout: Whether a linear layer reads the neurons. If not, the outputs are the activities of
+            the last ``outputs`` neurons, as in the paper.
+
+    >>> net = ja.recurrent(2, 16, 1)
+    >>> net.apply(net.init(jax.random.key(0)), jnp.ones((5, 30, 2))).shape
+    (5, 30, 1)
+    """
+    inputs, neurons = whole_number(inputs, "inputs"), whole_number(neurons, "neurons")
+    if warm_up and ticks is not None:
+        raise ValueError("warm_up is for sequences; leave it out, or pass ticks=None")
+    if external is not None:
+        external = tuple(whole_number(n, "each of external", 0, neurons - 1) for n in external)
+        if len(external) != inputs:
+            raise ValueError(f"external must name a neuron for each of the {inputs} inputs")
+    return Recurrent(
+        inputs,
+        neurons,
+        whole_number(outputs, "outputs", 1, None if readout else neurons),
+        activations.activation(activation),
+        None if ticks is None else whole_number(ticks, "ticks"),
+        whole_number(warm_up, "warm_up", 0),
+        external,
+        bool(readout),
+    )

@@ -1,0 +1,98 @@
+"""Taps: the marks at which a network shows its pre-activations and takes trial offsets."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax import Array, lax
+from jax.extend.core import get_opaque_trace_state
+
+from jaxadapt.trees import Tree
+
+
+class Tap:
+    """What a model's ``apply(params, x, tap)`` receives. This plain one changes nothing."""
+
+    def __init__(self, key: Array | None = None) -> None:
+        self._key = key
+        self.key_was_read = False
+
+    @property
+    def key(self) -> Array | None:
+        """A key for dropout that all of a pattern's trials share; ``None`` outside training."""
+        self.key_was_read = True
+        return self._key
+
+    def __call__(self, pre_activation: Array) -> Array:
+        """Mark a pre-activation, or the output. Use the value that comes back."""
+        return pre_activation
+
+    def scan(
+        self,
+        body: Callable,
+        carry: Tree,
+        xs: Tree = None,
+        length: int | None = None,
+        reverse: bool = False,
+    ) -> tuple[Tree, Tree]:
+        """``jax.lax.scan`` for a ``body(carry, x)`` that calls this tap."""
+        return lax.scan(lambda *args: body(*args), carry, xs, length, reverse)
+
+
+class RecordingTap(Tap):
+    """Records each pre-activation, and adds an offset to it.
+
+    ``records`` has an entry for each call: an array, or for a scan the list of its body's entries,
+    stacked over time. ``offsets`` has the same structure, with ``None`` for no offset.
+
+    With ``cut``, no derivative passes a tap. The derivative of a record by the parameters is then
+    that of the one linear map that made it, which is the delta rule.
+    """
+
+    def __init__(self, offsets: Tree = None, key: Array | None = None, cut: bool = False) -> None:
+        super().__init__(key)
+        self._cut = cut
+        self._enter(offsets)
+
+    def _enter(self, offsets: Tree) -> None:
+        self.records: list[Any] = []
+        self._offsets = offsets
+        self._level = get_opaque_trace_state()
+
+    def _next_offset(self) -> Tree:
+        if get_opaque_trace_state() != self._level:
+            raise ValueError(
+                "apply calls tap inside jit, vmap, scan, cond or checkpoint, where trials cannot "
+                "reach it. Loop with tap.scan, and tap whole arrays outside the others."
+            )
+        return None if self._offsets is None else self._offsets[len(self.records)]
+
+    def __call__(self, pre_activation: Array) -> Array:
+        """Record the pre-activation, and return it moved by its offset."""
+        offset = self._next_offset()
+        if offset is not None:
+            pre_activation = pre_activation + offset.astype(pre_activation.dtype)
+        self.records.append(pre_activation)
+        return lax.stop_gradient(pre_activation) if self._cut else pre_activation
+
+    def scan(
+        self,
+        body: Callable,
+        carry: Tree,
+        xs: Tree = None,
+        length: int | None = None,
+        reverse: bool = False,
+    ) -> tuple[Tree, Tree]:
+        """Scan with the offsets as further inputs, and the records as further outputs."""
+        offsets = self._next_offset()
+        outside = self.records, self._offsets, self._level
+
+        def tick(carry: Tree, inputs: Tree) -> tuple[Tree, Tree]:
+            x, tick_offsets = inputs
+            self._enter(tick_offsets)
+            carry, y = body(carry, x)
+            return carry, (y, self.records)
+
+        carry, (ys, records) = lax.scan(tick, carry, (xs, offsets), length, reverse)
+        self.records, self._offsets, self._level = outside
+        self.records.append(records)
+        return carry, ys

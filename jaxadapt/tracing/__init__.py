@@ -1,0 +1,1 @@
+"""Reading users' functions through their jaxprs."""

@@ -1,0 +1,131 @@
+"""Snapshots of users' functions, so that compiled code is reused exactly when it is still right.
+
+Caching on a function's identity fails both ways: the code goes stale when a global that the
+function reads changes, and every fresh lambda compiles anew. So a function is traced on each call,
+and is known by a digest of what it computes.
+"""
+
+import dataclasses
+import hashlib
+import re
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
+
+from jaxadapt.trees import Tree, record, static
+
+_ADDRESS = re.compile(r"0x[0-9a-f]+")
+_TRUSTED = ("jaxadapt", "jax", "optax")
+
+
+def trace(function: Callable, *examples: Tree) -> tuple[Any, Tree]:
+    """The function's jaxpr as of now, and the shapes of its result."""
+    # JAX caches traces by function, so wrap it in a fresh one.
+    return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*examples)
+
+
+def _inner_programs(value: Any) -> list[Any]:
+    values = value if isinstance(value, tuple) else (value,)
+    return [v for v in values if isinstance(getattr(v, "jaxpr", v), Jaxpr)]
+
+
+def equations(program: Any) -> Iterator[JaxprEqn]:
+    """Every equation of a jaxpr, at any depth."""
+    for equation in getattr(program, "jaxpr", program).eqns:
+        yield equation
+        for value in equation.params.values():
+            for inner in _inner_programs(value):
+                yield from equations(inner)
+
+
+def callbacks(program: Any) -> tuple[Any, ...]:
+    """The Python functions that a jaxpr calls when it runs."""
+    return tuple(e.params["callback"] for e in equations(program) if "callback" in e.params)
+
+
+def digest(*values: Any) -> str:
+    """A hash of arrays and of other objects' text that is the same in every process."""
+    state = hashlib.sha256()
+    for value in values:
+        if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            value = jax.random.key_data(value)
+        if isinstance(value, jax.Array | np.ndarray):
+            array = np.ascontiguousarray(value)
+            state.update(f"{array.dtype.str}{array.shape}".encode())
+            state.update(array.reshape(-1).view(np.uint8).data)
+        else:
+            state.update(_ADDRESS.sub("", repr(value)).encode())
+    return state.hexdigest()
+
+
+def describe(program: Any, *, constants: bool = True) -> str:
+    """A digest of what a jaxpr computes; with ``constants=False``, for any values of those."""
+    jaxpr = getattr(program, "jaxpr", program)
+    numbers = {var: n for n, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+    arrays = list(getattr(program, "consts", ())) if constants else []
+    text: list[Any] = [str(var.aval) for var in numbers]
+
+    def name(atom: Any) -> int:
+        if isinstance(atom, Literal):
+            arrays.append(np.asarray(atom.val, atom.aval.dtype))  # type: ignore[attr-defined]
+            return -1
+        return numbers[atom]
+
+    for equation in jaxpr.eqns:
+        text += [equation.primitive.name, [name(atom) for atom in equation.invars]]
+        for value in equation.params.values():
+            text += [describe(inner) for inner in _inner_programs(value)] or [value]
+        numbers.update({var: len(numbers) + n for n, var in enumerate(equation.outvars)})
+    text.append([name(atom) for atom in jaxpr.outvars])
+    return digest(text, *arrays)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Code:
+    """A jaxpr that compares by what it computes."""
+
+    jaxpr: Any = dataclasses.field(compare=False, repr=False)
+    digest: str
+    callbacks: tuple[Any, ...] = dataclasses.field(repr=False)
+    result: Any
+
+
+@record
+class Snapshot:
+    """A function as it stood when traced: a pytree of the arrays that it read."""
+
+    constants: list[Any]
+    bound: list[Any]
+    code: _Code = static()
+
+    def __call__(self, *args: Tree) -> Tree:
+        """Evaluate the function on arguments shaped like the examples."""
+        leaves = jax.tree.leaves(args)
+        results = jax.core.eval_jaxpr(self.code.jaxpr, self.constants, *self.bound, *leaves)
+        return self.code.result.unflatten(results)
+
+
+def snapshot(function: Callable, *examples: Tree, bound: list[Any] | None = None) -> Snapshot:
+    """Trace ``function(*examples)``, or ``function(bound, *examples)``."""
+    program, result = trace(function, *(examples if bound is None else (bound, *examples)))
+    text = describe(program, constants=False)
+    code = _Code(program.jaxpr, text, callbacks(program), jax.tree.structure(result))
+    constants = [np.asarray(c) if isinstance(c, np.ndarray) else c for c in program.consts]
+    return Snapshot(constants, bound or [], code)
+
+
+def holds_user_code(value: Any) -> bool:
+    """Whether one of our objects holds a function that could read changing state."""
+    if isinstance(value, Snapshot | type):
+        return False
+    if isinstance(value, list | tuple):
+        return any(map(holds_user_code, value))
+    if dataclasses.is_dataclass(value) and type(value).__module__.startswith("jaxadapt."):
+        return any(holds_user_code(getattr(value, f.name)) for f in dataclasses.fields(value))
+    if isinstance(value, types.FunctionType):
+        return value.__module__.partition(".")[0] not in _TRUSTED or bool(value.__closure__)
+    return callable(value) or hasattr(value, "predict")

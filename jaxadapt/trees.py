@@ -1,0 +1,201 @@
+"""Pytrees: our frozen records, and the split of a user's tree into what is trained and the rest."""
+
+import dataclasses
+import enum
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+Tree = Any
+"""Any pytree."""
+
+T = TypeVar("T")
+
+
+def static(**options: Any) -> Any:
+    """A field of a `record` that is structure: changing it compiles anew."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def record(cls: type[T]) -> type[T]:
+    """Make a class a frozen dataclass and a pytree."""
+    plain = cls.__repr__ is object.__repr__
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, repr=plain)(cls))
+
+
+def is_array(leaf: Any) -> bool:
+    """Whether a leaf is an array, or stands for one."""
+    return isinstance(leaf, Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def is_traced(tree: Tree) -> bool:
+    """Whether any value in the tree is unknown, because the caller is inside a transformation."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def canonical(leaf: Any) -> Any:
+    """A number or an array with the dtype that JAX would give it, without going to a device."""
+    if isinstance(leaf, Array):
+        return leaf.astype(leaf.dtype) if jax.typeof(leaf).weak_type else leaf
+    leaf = np.asarray(leaf)
+    with np.errstate(over="ignore"):
+        return leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype), copy=False)
+
+
+def shapes(tree: Tree) -> Tree:
+    """The tree with each array replaced by its shape and dtype."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
+
+
+def size_in_bytes(tree: Tree) -> int:
+    """The memory that a tree of arrays, or of their shapes, takes."""
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def select(condition: Array, chosen: T, otherwise: T) -> T:
+    """``jnp.where`` over two trees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+
+
+def cast_like(tree: Tree, like: Tree) -> Tree:
+    """Give each leaf the dtype of its counterpart."""
+    return jax.tree.map(lambda leaf, model: leaf.astype(model.dtype), tree, like)
+
+
+def working_dtype(tree: Tree) -> np.dtype:
+    """The dtype to search in. Half precision would round small steps away."""
+    wide = any(leaf.dtype == np.float64 for leaf in jax.tree.leaves(tree))
+    return np.dtype(np.float64 if wide else np.float32)
+
+
+def ravel(tree: Tree) -> Array:
+    """All leaves as one vector of the working dtype."""
+    dtype = working_dtype(tree)
+    return jnp.concatenate([jnp.ravel(leaf).astype(dtype) for leaf in jax.tree.leaves(tree)])
+
+
+def unravel(vector: Array, like: Tree) -> Tree:
+    """Cut a vector into the shapes of ``like``. The leaves keep the vector's dtype."""
+    leaves: list[Any] = jax.tree.leaves(like)
+    structure: Any = jax.tree.structure(like)
+    ends = itertools.accumulate(leaf.size for leaf in leaves)
+    return structure.unflatten(
+        vector[..., end - leaf.size : end].reshape(vector.shape[:-1] + leaf.shape)
+        for leaf, end in zip(leaves, ends, strict=True)
+    )
+
+
+def spread(prefix: Tree, structure: Any, argument: str) -> list[Any]:
+    """One value for each leaf of ``structure``, from a whole tree or from a prefix of it."""
+    try:
+        return structure.flatten_up_to(prefix)
+    except ValueError:
+        outline: Any
+        values, outline = jax.tree.flatten(prefix, is_leaf=lambda node: node is None)
+    try:
+        subtrees = outline.flatten_up_to(structure.unflatten([0] * structure.num_leaves))
+    except ValueError as error:
+        raise ValueError(
+            f"{argument} must be one value, or a pytree shaped like the parameters: {error}"
+        ) from None
+    return [
+        value for value, tree in zip(values, subtrees, strict=True) for _ in jax.tree.leaves(tree)
+    ]
+
+
+class Role(enum.Enum):
+    """What a search does with a leaf."""
+
+    FREE = "searched"
+    FIXED = "an array that is carried along"
+    STATIC = "any other object"
+
+
+@dataclasses.dataclass(frozen=True)
+class Partition:
+    """How a user's tree splits into free and fixed arrays, and how to put it together again.
+
+    Each part is the whole tree with ``None`` in place of the other leaves.
+    """
+
+    structure: Any
+    roles: tuple[Role, ...]
+    objects: tuple[Any, ...]
+    names: tuple[str, ...]
+    """The path of each free leaf."""
+    free_shapes: tuple[jax.ShapeDtypeStruct, ...]
+
+    @classmethod
+    def of(cls, tree: Tree, wanted: Sequence[bool] | None = None) -> "Partition":
+        """Free the floating leaves, or those of them that are ``wanted``."""
+        items, structure = jax.tree.flatten_with_path(tree)
+        roles = [
+            _role(leaf, wanted is None or wanted[index]) for index, (_, leaf) in enumerate(items)
+        ]
+        free = [item for item, role in zip(items, roles, strict=True) if role is Role.FREE]
+        return cls(
+            structure,
+            tuple(roles),
+            tuple(x for (_, x), role in zip(items, roles, strict=True) if role is Role.STATIC),
+            tuple(jax.tree_util.keystr(path) for path, _ in free),
+            tuple(shapes([canonical(leaf) for _, leaf in free])),
+        )
+
+    @property
+    def like(self) -> Tree:
+        """The shapes and dtypes of the free part."""
+        return self.fill(self.free_shapes)
+
+    def without_objects(self) -> "Partition":
+        """The same, with ``None`` for each leaf that is not an array, so that it can be hashed."""
+        return dataclasses.replace(self, objects=(None,) * len(self.objects))
+
+    def fill(self, leaves: Sequence[Any], role: Role = Role.FREE) -> Tree:
+        """The part that holds these leaves."""
+        supply = iter(leaves)
+        return self.structure.unflatten(next(supply) if r is role else None for r in self.roles)
+
+    def pick(self, leaves: Sequence[Any], role: Role = Role.FREE) -> list[Any]:
+        """From one value for each leaf of the whole tree, those of one part."""
+        return [leaf for leaf, r in zip(leaves, self.roles, strict=True) if r is role]
+
+    def split(self, tree: Tree) -> tuple[Tree, Tree]:
+        """The free part and the fixed part."""
+        leaves = self.structure.flatten_up_to(tree)
+        free, fixed = (
+            self.fill([canonical(leaf) for leaf in self.pick(leaves, role)], role)
+            for role in (Role.FREE, Role.FIXED)
+        )
+        return free, fixed
+
+    def merge(self, free: Tree, fixed: Tree) -> Tree:
+        """The whole tree."""
+        supply = {
+            Role.FREE: iter(jax.tree.leaves(free)),
+            Role.FIXED: iter(jax.tree.leaves(fixed)),
+            Role.STATIC: iter(self.objects),
+        }
+        return self.structure.unflatten(next(supply[role]) for role in self.roles)
+
+    @property
+    def has_fixed(self) -> bool:
+        """Whether the fixed part has any leaves."""
+        return Role.FIXED in self.roles
+
+    def from_vectors(self, vectors: Any, fixed: Tree) -> Tree:
+        """The whole tree, with the free leaves cut from the last axis of ``vectors``."""
+        pieces = zip(unravel(vectors, self.free_shapes), self.free_shapes, strict=True)
+        return self.merge([piece.astype(like.dtype, copy=False) for piece, like in pieces], fixed)
+
+
+def _role(leaf: Any, wanted: bool) -> Role:
+    if is_array(leaf):
+        return Role.FREE if wanted and jnp.issubdtype(leaf.dtype, jnp.floating) else Role.FIXED
+    return Role.FREE if wanted and isinstance(leaf, float) else Role.STATIC
