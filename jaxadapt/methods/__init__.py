@@ -1,1 +1,1 @@
-"""jaxadapt."""
+"""Methods: a pure ``init`` and ``step`` for one restart."""

@@ -1,0 +1,94 @@
+"""The two algorithms of 1999, as published. Nothing adapts, and the data are taken as given.
+
+The paper's stopping rules are options of `fit` and `minimize`: ``target`` is H <= mu, and
+``patience`` is no move for so many steps.
+"""
+
+from collections.abc import Callable
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxadapt.methods.base import Scheduled, choice, number, setting
+from jaxadapt.methods.forecast import Forecaster, forecaster
+from jaxadapt.methods.three_stages import ThreeStages
+from jaxadapt.methods.weight_fit import RULES, Rule
+from jaxadapt.methods.weight_search import WeightSearch
+from jaxadapt.networks.base import whole_number
+from jaxadapt.noise import LAWS, Law
+from jaxadapt.trees import Tree
+
+__all__ = ["neuron_search", "weight_search"]
+
+
+def _law(noise: str | Law) -> Law:
+    return noise if callable(noise) else LAWS[choice(noise, "noise", LAWS)]
+
+
+def weight_search(
+    step_size: Scheduled = 0.03,
+    *,
+    noise: str | Law = "uniform",
+    forecast: bool | Forecaster = False,
+    feasible: Callable[[Tree], Array] | None = None,
+) -> WeightSearch:
+    """Method 1: try ``weights + gamma xi``, and keep it only if the loss strictly falls.
+
+    Args:
+        step_size: gamma: a constant, or a function of the step number.
+        noise: The law of xi: ``"uniform"`` on [-1, 1], ``"normal"``, ``"signs"``, or any
+            ``law(key, shape, dtype)`` such as ``jax.random.cauchy``.
+        forecast: ``True`` for `exponential_forecast`, or a `Forecaster` of your own.
+        feasible: The set Q, as a predicate of the parameters.
+
+    >>> method = ja.classic.weight_search(lambda step: 0.1 / (1 + step / 1000), forecast=True)
+    """
+    return WeightSearch(
+        setting(step_size, "step_size"),
+        forecaster(forecast),
+        adaptive=False,
+        law=_law(noise),
+        feasible=feasible,
+    )
+
+
+def neuron_search(
+    step_size: Scheduled = 0.1,
+    learning_rate: Scheduled | None = None,
+    *,
+    trials: int = 10,
+    tolerance: ArrayLike = 0.0,
+    noise: str | Law = "uniform",
+    forecast: bool | Forecaster = False,
+    feasible: Callable[[list[Array]], Array] | None = None,
+    weight_fit: Rule = "delta",
+    ridge: float = 0.1,
+) -> ThreeStages:
+    """Method 2: for each pattern, search its pre-activations, then apply the delta rule.
+
+    Args:
+        step_size: gamma: a constant, or a function of the step number.
+        learning_rate: psi, likewise. By default one over the layer's fan-in, or 1 for the other
+            two kinds of ``weight_fit``.
+        trials: Give up on a pattern after this many failures.
+        tolerance: Skip a pattern whose loss is at most this, mu.
+        noise: As in `weight_search`.
+        forecast: ``True`` for `exponential_forecast`, or a `Forecaster` of your own. It sees the
+            weights, and the trials are centred on the change of rho that it predicts.
+        feasible: The set Q, as a predicate of the list of the layers' pre-activations.
+        weight_fit: A rule of `fit_weights`. Least squares fits a whole batch at once.
+        ridge: The damping of least squares; 0 gives the exact fit.
+
+    >>> method = ja.classic.neuron_search(tolerance=0.02, weight_fit="normalised")
+    """
+    return ThreeStages(
+        setting(step_size, "step_size"),
+        None if learning_rate is None else setting(learning_rate, "learning_rate", zero=True),
+        number(tolerance, "tolerance", zero=True),
+        forecaster(forecast),
+        whole_number(trials, "trials"),
+        _law(noise),
+        choice(weight_fit, "weight_fit", RULES),
+        float(number(ridge, "ridge", zero=True)),
+        feasible,
+    )

@@ -1,0 +1,69 @@
+"""Handing an update, signed like a gradient, to an optax optimizer."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxadapt.methods.base import Problem, Schedule, Setting, value_at
+from jaxadapt.trees import Tree, cast_like, working_dtype
+
+Optimizer = Callable[[Any], Any]
+"""A function of the learning rate that makes an optax optimizer, such as ``optax.adam``."""
+
+
+class Descent(NamedTuple):
+    """The optimizer's state, and the running size of the updates."""
+
+    optimizer: Any
+    scale: Array
+
+
+def check_optimizer(optimizer: Any) -> Optimizer:
+    """Refuse a made optimizer, which has its rate built in."""
+    if not callable(optimizer):
+        raise TypeError(
+            "optimizer must be a function of the learning rate: pass optax.adam, not "
+            "optax.adam(1e-3), or lambda rate: optax.sgd(rate, momentum=0.9)"
+        )
+    return optimizer
+
+
+def init(optimizer: Optimizer, point: Tree) -> Descent:
+    """The state before any update."""
+    return Descent(optimizer(1.0).init(point), jnp.zeros((), working_dtype(point)))
+
+
+def decays(learning_rate: Setting | None, decay: bool) -> bool:
+    """Whether the rate follows the cosine; a schedule of the user's replaces that."""
+    return decay and not isinstance(learning_rate, Schedule)
+
+
+def current_rate(learning_rate: Setting, decay: bool, problem: Problem, dtype: Any) -> Array:
+    """The rate at this step: it falls to zero along a cosine, if the run has an end."""
+    rate = value_at(learning_rate, problem.time, dtype)
+    if problem.horizon is None or not decays(learning_rate, decay):
+        return rate
+    progress = problem.time.astype(dtype) / problem.horizon.astype(dtype)
+    return rate * (1 + jnp.cos(jnp.pi * progress)) / 2
+
+
+def largest(tree: Tree) -> Array:
+    """The size of a tree's largest element."""
+    return jnp.stack([jnp.max(abs(leaf)) for leaf in jax.tree.leaves(tree)]).max()
+
+
+def descend(
+    optimizer: Optimizer, rate: Array, point: Tree, update: Tree, state: Any, scale: Array | None
+) -> tuple[Tree, Descent]:
+    """Take one step. Dividing by ``scale`` first keeps the optimizer's epsilon from mattering."""
+    if scale is not None:
+        factor = jnp.where(scale > 0, 1 / scale, 0)
+        update = jax.tree.map(lambda leaf: leaf * factor, update)
+    with jax.numpy_dtype_promotion("standard"):  # optax mixes its integer counts with floats.
+        step, new = optimizer(rate).update(update, state.optimizer, point)
+    moved = optax.apply_updates(point, step)
+    return moved, Descent(cast_like(new, state.optimizer), state.scale if scale is None else scale)

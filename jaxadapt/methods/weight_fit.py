@@ -1,0 +1,89 @@
+"""The third stage of neuron search: turn wanted changes of pre-activations into weights."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxadapt.methods.base import choice
+from jaxadapt.methods.batch import Batch
+from jaxadapt.networks.base import BuiltIn, Layer, Pattern, Trace
+from jaxadapt.networks.taps import RecordingTap
+from jaxadapt.trees import Tree, cast_like
+
+Rule = Literal["delta", "normalised", "least_squares"]
+RULES = ("delta", "normalised", "least_squares")
+
+
+def fit_weights(
+    inputs: ArrayLike, changes: ArrayLike, rule: Rule = "delta", ridge: float = 0.0
+) -> Layer:
+    """The change of a layer's ``{"w", "b"}`` that moves its pre-activations towards ``changes``.
+
+    With z the inputs and a leading 1, and d the changes, averaged over all leading axes:
+
+        delta           mean(z d)                 Widrow and Hoff's rule
+        normalised      mean(z d / |z|^2)         for one pattern, gives exactly d
+        least_squares   (mean(z z) + ridge)^-1 mean(z d)
+
+    Least squares is the best fit that the 1999 paper proves to exist. With no ridge and dependent
+    inputs there are many, and this is the shortest.
+
+    >>> change = ja.fit_weights([[1.0], [2.0]], [[3.0], [5.0]], "least_squares")
+    >>> round(float(change["w"][0, 0]), 3), round(float(change["b"][0]), 3)
+    (2.0, 1.0)
+    """
+    choice(rule, "rule", RULES)
+    z, d = (jnp.asarray(a, jnp.result_type(a, 1.0)) for a in map(jnp.asarray, (inputs, changes)))
+    z, d = z.reshape(-1, z.shape[-1]), d.reshape(-1, d.shape[-1])
+    if len(z) != len(d):
+        raise ValueError(f"inputs has {len(z)} patterns but changes has {len(d)}")
+    d = d / len(z)
+    if rule == "normalised":
+        d = d / (1 + jnp.sum(jnp.square(z), 1, keepdims=True))
+    if rule != "least_squares":
+        return {"w": z.T @ d, "b": d.sum(0)}
+    z = jnp.pad(z, ((0, 0), (0, 1)), constant_values=1)
+    if ridge == 0:
+        both = jnp.linalg.lstsq(z, d * len(z))[0]
+    elif len(z) < z.shape[1]:  # The same solution, from the smaller of the two Gram matrices.
+        both = z.T @ _solve(z @ z.T / len(z), ridge, d)
+    else:
+        both = _solve(z.T @ z / len(z), ridge, z.T @ d)
+    return {"w": both[:-1], "b": both[-1]}
+
+
+def _solve(gram: Array, ridge: float, right: Array) -> Array:
+    # On huge inputs rounding would outweigh the ridge, and the factorisation would fail.
+    ridge_ = ridge + float(jnp.finfo(gram.dtype).eps) * 8 * jnp.trace(gram)
+    damped = gram + ridge_ * jnp.eye(len(gram), dtype=gram.dtype)
+    return jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(damped), right)
+
+
+def delta_rule(
+    batch: Batch, point: Tree, trace: Trace, deltas: Tree, rule: Rule = "delta", ridge: float = 0.0
+) -> Tree:
+    """Fit the trained weights to ``deltas``, which has an array for each site of the batch."""
+    net, rows = batch.model.net, batch.rows
+    deltas = jax.tree.map(rows.weigh, deltas)
+    if isinstance(net, BuiltIn):
+        inputs = jax.vmap(net.layer_inputs)(rows.patterns, trace)
+        layers = [
+            # A site that is visited at every tick collects the sum of their changes.
+            fit_weights(z, delta * (z[0].size // z.shape[-1]), rule, ridge)
+            for z, delta in zip(inputs, jax.tree.leaves(deltas), strict=True)
+        ]
+        return batch.model.partition.split(layers)[0]
+
+    def sites(point: Tree) -> Tree:
+        def one(pattern: Pattern) -> Tree:
+            tap = RecordingTap(key=pattern.key, cut=True)
+            net.forward(batch.params(point), pattern, tap)
+            return tap.records
+
+        return jax.vmap(one)(rows.patterns)
+
+    records, transpose = jax.vjp(sites, point)
+    return transpose(cast_like(jax.tree.map(lambda delta: delta / rows.size, deltas), records))[0]
