@@ -1,1 +1,71 @@
-"""jaxadapt."""
+"""Train neural networks without gradients, in functional JAX.
+
+>>> run = ja.minimize(jax.random.key(0), lambda w: abs(w - 3), 0.0, steps=200)
+>>> round(float(run.best), 3)
+3.0
+"""
+
+from jaxadapt import classic, smoothing
+from jaxadapt.losses import binary_cross_entropy, cross_entropy, squared_error, zero_one
+from jaxadapt.methods.backprop import backprop
+from jaxadapt.methods.forecast import Forecaster, exponential_forecast
+from jaxadapt.methods.neuron_search import neuron_search
+from jaxadapt.methods.weight_fit import fit_weights
+from jaxadapt.methods.weight_search import weight_search
+from jaxadapt.networks.activations import (
+    activation,
+    heaviside,
+    identity,
+    logistic,
+    relu,
+    sign,
+    tanh,
+)
+from jaxadapt.networks.custom import network, on_host, quantise
+from jaxadapt.networks.layered import mlp
+from jaxadapt.networks.recurrent import recurrent
+from jaxadapt.running.ask_tell import ask_tell
+from jaxadapt.running.derivatives import gradients, stationarity
+from jaxadapt.running.fit import fit
+from jaxadapt.running.minimize import minimize
+from jaxadapt.running.online import online
+from jaxadapt.running.result import Result
+from jaxadapt.running.status import Status
+from jaxadapt.storage import load, save
+
+__all__ = [
+    "Forecaster",
+    "Result",
+    "Status",
+    "activation",
+    "ask_tell",
+    "backprop",
+    "binary_cross_entropy",
+    "classic",
+    "cross_entropy",
+    "exponential_forecast",
+    "fit",
+    "fit_weights",
+    "gradients",
+    "heaviside",
+    "identity",
+    "load",
+    "logistic",
+    "minimize",
+    "mlp",
+    "network",
+    "neuron_search",
+    "on_host",
+    "online",
+    "quantise",
+    "recurrent",
+    "relu",
+    "save",
+    "sign",
+    "smoothing",
+    "squared_error",
+    "stationarity",
+    "tanh",
+    "weight_search",
+    "zero_one",
+]

@@ -1,1 +1,1 @@
-"""jaxadapt."""
+"""Stand-ins for ``jax.vmap`` over the run axis. They know no method and no network."""

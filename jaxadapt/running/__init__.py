@@ -1,1 +1,1 @@
-"""jaxadapt."""
+"""Running methods: one driver, and the public calls that build problems for it."""

@@ -1,0 +1,172 @@
+"""Which engine serves a run axis, and in what blocks. The clock has no say in this."""
+
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from jaxadapt.engines import lanes
+
+NAMES = ("auto", "vmap", "lanes", "fused", "fused-interpret")
+
+_MOST_FOR_LANES = 1000  # Parameters; beyond this, matrix products win.
+_LANES, _FEWEST_FOR_LANES = 64, 16  # Part-filled vectors are slower than one restart at a time.
+_CACHE = 2**20
+_MOST_IN_A_BLOCK = {"cpu": 256, "accelerator": 2**18}
+
+
+class Workload(NamedTuple):
+    """What one restart needs."""
+
+    parameters: int
+    elementwise: bool
+    """Whether a step is mostly small elementwise work, rather than matrix products."""
+    step_bytes: int
+    """What a step keeps touching."""
+    peak_bytes: int
+    calls_python: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Engine:
+    """A way to map over restarts. One call handles ``block`` of them on each device."""
+
+    name: str
+    block: int
+    devices: tuple[Any, ...]
+    threads: int
+
+    @property
+    def width(self) -> int:
+        """The restarts in one call."""
+        return self.block * len(self.devices)
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether loops run as one kernel."""
+        return self.name.startswith("fused")
+
+    @property
+    def axis(self) -> int:
+        """Where the engine likes the run axis to be."""
+        return 0 if self.name == "vmap" else -1
+
+    def map(self, function: Callable, axis: int = 0) -> Callable:
+        """``jax.vmap(function, axis, axis)`` for any function."""
+        if self.name != "vmap":
+            return lanes.vmap(function, axis)
+        return _alone(function) if self.block == 1 else jax.vmap(function)
+
+    def map_loop(self, function: Callable) -> Callable:
+        """The same for the loop of steps, along `axis`."""
+        if not self.is_fused:
+            return self.map(function, self.axis)
+        from jaxadapt.engines import fused  # Importing Pallas takes a while.
+
+        return fused.vmap(function, self.axis, interpret=self.name == "fused-interpret")
+
+    def sharding(self, split: bool) -> Any:
+        """Where to put a block of restarts (``split``), or an array that they share."""
+        return NamedSharding(
+            _mesh(self.devices), PartitionSpec("run") if split else PartitionSpec()
+        )
+
+    def compile(self, function: Callable, shared: Any, block: Any) -> Callable:
+        """Compile ``function(shared, block) -> block`` for the devices.
+
+        Compiling ahead of time lets other threads call it, whatever their JAX settings.
+        """
+        if len(self.devices) > 1:
+            run = PartitionSpec("run")
+            function = jax.shard_map(
+                function,
+                mesh=_mesh(self.devices),
+                in_specs=(PartitionSpec(), run),
+                out_specs=run,
+                check_vma=False,
+            )
+        split = self.sharding(True)
+        return (
+            jax.jit(
+                function,
+                in_shardings=(self.sharding(False), split),
+                out_shardings=split,
+                compiler_options=self._options(),
+            )
+            .lower(shared, block)
+            .compile()
+        )
+
+    def _options(self) -> dict[str, Any] | None:
+        if self.devices[0].platform != "cpu":
+            return None
+        return lanes.CPU_OPTIONS if self.name == "lanes" else {"xla_cpu_prefer_vector_width": 512}
+
+
+def _alone(function: Callable) -> Callable:
+    """Map over one restart by dropping its axis: batched matrix products are slower."""
+
+    def mapped(*args: Any) -> Any:
+        results = function(*jax.tree.map(lambda leaf: leaf[0], args))
+        return jax.tree.map(lambda leaf: leaf[None], results)
+
+    return mapped
+
+
+@functools.cache
+def _mesh(devices: tuple[Any, ...]) -> jax.sharding.Mesh:
+    return jax.make_mesh((len(devices),), ("run",), (AxisType.Auto,), devices=devices)
+
+
+def local_devices() -> list[Any]:
+    """This process's devices, or the one that ``jax.default_device`` names."""
+    default = jax.default_device.value
+    if default is None or isinstance(default, str):
+        return jax.local_devices(backend=default)
+    return [default]
+
+
+def cores() -> int:
+    """How many cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def memory(device: Any) -> float:
+    """A device's memory in bytes, as far as the platform tells."""
+    if limit := (device.memory_stats() or {}).get("bytes_limit"):
+        return limit
+    if hasattr(os, "sysconf"):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return math.inf
+
+
+def choose(name: str, workload: Workload, restarts: int, devices: list[Any]) -> Engine:
+    """The engine called ``name``, with blocks that suit the work and fit in memory."""
+    if name == "auto":  # Never the fused kernel: it has not been run on a GPU.
+        small = workload.elementwise and workload.parameters <= _MOST_FOR_LANES
+        name = "lanes" if small and not workload.calls_python else "vmap"
+    if name == "fused" and devices[0].platform != "gpu":
+        raise ValueError(
+            'engine="fused" needs an NVIDIA GPU (Hopper or later); use engine="auto", or '
+            '"fused-interpret" to test the kernel anywhere'
+        )
+    # A user's Python code need not be safe to call from several threads.
+    devices = devices[: 1 if workload.calls_python else restarts]
+    on_cpu = devices[0].platform == "cpu"
+    fitting = max(1, int(min(memory(devices[0]) / 8 / workload.peak_bytes, 2**31)))
+    threads = min(cores(), fitting) if on_cpu and len(devices) == 1 else 1
+    threads = 1 if workload.calls_python else threads
+    each = -(-restarts // len(devices))
+    most = min(fitting // threads, _MOST_IN_A_BLOCK["cpu" if on_cpu else "accelerator"])
+    if on_cpu and name == "lanes":
+        block = _LANES if each >= _FEWEST_FOR_LANES and most >= _LANES else 1
+    else:
+        if on_cpu and name == "vmap" and not workload.calls_python:
+            most = min(most, max(1, _CACHE // workload.step_bytes), -(-each // threads))
+        block = -(-each // -(-each // most))  # Equal blocks need the least padding.
+    return Engine(name, block, tuple(devices), threads)

@@ -1,0 +1,65 @@
+"""Trusting the fused kernel only after it has agreed with ``jax.vmap`` on the device."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from jaxadapt.engines import choice
+from jaxadapt.engines.choice import Engine
+from jaxadapt.methods.base import Method
+from jaxadapt.running.programs import Blueprint
+from jaxadapt.running.restart import Job
+from jaxadapt.running.runner import Runner
+
+_STEPS = 16  # Enough to mirror a trial and to follow each average.
+_AGREEING = 0.9  # Rounding may flip a decision in a few restarts.
+
+_verdicts: dict[tuple[int, Engine], bool] = {}
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Turn the kernel's refusal of a primitive into advice."""
+    try:
+        yield
+    except NotImplementedError as error:
+        raise ValueError(
+            f'this engine cannot run the problem ({error}); use engine="auto"'
+        ) from error
+
+
+def verified(job: Job, method: Method, blueprint: Blueprint, engine: Engine) -> Engine:
+    """The fused engine, or ``vmap`` if they disagree: the compiler has given wrong answers."""
+    reference = choice.choose("vmap", blueprint.survey.workload, engine.width, list(engine.devices))
+    case = hash(blueprint), engine
+    if case not in _verdicts:
+        with explained():
+            points = [
+                _rehearse(job, method, blueprint, one, engine.width) for one in (engine, reference)
+            ]
+        size = np.abs(points[1]).max(1, keepdims=True)
+        close = np.abs(points[0] - points[1]) <= 1e-4 * size
+        _verdicts[case] = close.all(1).mean() >= _AGREEING
+    if _verdicts[case]:
+        return engine
+    warnings.warn("the fused kernel disagrees with vmap here, so vmap is used", stacklevel=2)
+    return reference
+
+
+def _rehearse(
+    job: Job, method: Method, blueprint: Blueprint, engine: Engine, count: int
+) -> np.ndarray:
+    """Each restart's point after a few steps."""
+    method = jax.tree.map(lambda setting: np.ravel(setting)[0], method)
+    job = dataclasses.replace(job, horizon=np.int32(_STEPS))  # type: ignore[arg-type]
+    runner = Runner(job, blueprint, engine, count, np.zeros(1, np.int32))
+    everyone = count * jax.process_count()
+    runner.start(np.arange(everyone, dtype=np.int32), method, everyone)
+    for _ in runner.legs(_STEPS):
+        pass
+    free = jax.tree.leaves(runner.finish().parts[0])
+    return np.concatenate([leaf.reshape(count, -1).astype(np.float64) for leaf in free], 1)

@@ -1,0 +1,152 @@
+"""An eager run: a Python loop over compiled legs of time.
+
+Cutting time on the host gives early exit, the progress bar, checkpoints and Ctrl-C from one
+mechanism. Where the cuts fall depends on the clock, and changes no bit of the result.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxadapt.engines import blocks, hosts
+from jaxadapt.engines.blocks import Block
+from jaxadapt.engines.choice import Engine
+from jaxadapt.methods.base import Method
+from jaxadapt.running.checkpoints import Checkpoint, Saved
+from jaxadapt.running.programs import SLOTS, Blueprint, compile_programs
+from jaxadapt.running.restart import End, Job
+
+_CALL_SECONDS = 0.04  # Long enough to hide the cost of a call, short enough for Ctrl-C.
+_SHORTEST_CALL_SECONDS = 0.001
+_GROWTH = 32
+_FINISHED_AT_ONCE = 64
+
+
+class Runner:
+    """This process's restarts, in blocks, at one step."""
+
+    def __init__(
+        self, job: Job, blueprint: Blueprint, engine: Engine, count: int, times: np.ndarray
+    ) -> None:
+        self.engine, self.count, self.times = engine, count, times
+        self.survey = blueprint.survey
+        self.programs = compile_programs(blueprint, engine)
+        self.shared = jax.device_put(jax.tree.leaves(job), engine.sharding(False))
+        self.messages = job.task.fault_messages
+        self.may_stop = job.target is not None or job.patience is not None
+        self.blocks: list[Block] = []
+        self.step = 0
+        self.recorded = 0
+        # Time comes first, so that records never reached take no memory. Padding gets the last row.
+        self.records = {
+            name: np.zeros((len(times), count + 1, *like.shape), like.dtype)
+            for name, like in self.survey.end.record.items()
+        }
+
+    def start(self, seeds: np.ndarray, method: Method, restarts: int) -> None:
+        """Start every restart. ``seeds`` and the settings cover all processes' ``restarts``."""
+        mine, rows = hosts.share(restarts), blocks.padded_rows(self.count, self.engine.width)
+        settings = [np.broadcast_to(leaf, (restarts,)) for leaf in jax.tree.leaves(method)]
+
+        def start(index: int) -> tuple[Block, Any]:
+            chosen = mine[rows[index]]
+            inputs = seeds[chosen], [setting[chosen] for setting in settings]
+            state, faults = self.programs.start(self.shared, inputs)
+            return Block(rows[index], state, rows[index] >= 0), np.asarray(faults).any(0)
+
+        started = blocks.in_threads(self.engine, start, range(len(rows)))
+        self.blocks = [block for block, _ in started]
+        faults = np.any([found for _, found in started], 0)[None]
+        for message, found in zip(
+            self.messages, hosts.pool(faults, jax.process_count()).any(0), strict=True
+        ):
+            if found:
+                raise ValueError(message)
+
+    def resume(self, saved: Saved, checkpoint: Checkpoint) -> None:
+        """Take up a saved state."""
+        self.step, self.recorded = saved.step, int(np.searchsorted(self.times, saved.step))
+        state = [((self.count, *x.shape), x.dtype) for x in jax.tree.leaves(self.survey.run)]
+        records = {name: array[: self.recorded, :-1] for name, array in self.records.items()}
+
+        def kind(array: object) -> tuple | None:
+            return (array.shape, array.dtype) if isinstance(array, np.ndarray) else None
+
+        if list(map(kind, saved.state)) != state or any(
+            kind(saved.records.get(name)) != kind(array) for name, array in records.items()
+        ):
+            raise checkpoint.refuse("holds arrays of other shapes than this run has")
+        for name, array in records.items():
+            array[...] = saved.records[name]
+        running = jax.tree.unflatten(jax.tree.structure(self.survey.run), saved.state).watch.running
+        self.blocks = blocks.deal(np.arange(self.count), saved.state, running, self.engine.width)
+
+    def save(self, fingerprint: dict[str, str]) -> Saved:
+        """The state, with the records from before this step."""
+        state = blocks.gather(((block.rows, block.state) for block in self.blocks), self.count)
+        before = np.searchsorted(self.times, self.step)
+        records = {name: array[:before, :-1] for name, array in self.records.items()}
+        return Saved(fingerprint, self.engine.name, self.engine.block, self.step, state, records)
+
+    def legs(self, horizon: int, deadline: Callable[[], float] | None = None) -> Iterator[None]:
+        """Advance to ``horizon``, yielding between legs, which try to end by the ``deadline``."""
+        length = 16 if self.survey.quick else 1
+        while self.step < horizon:
+            busy = [index for index, block in enumerate(self.blocks) if block.running.any()]
+            if not busy:
+                return
+            began, first = time.perf_counter(), self.step
+            self._advance(busy, min(horizon, first + length))
+            seconds = time.perf_counter() - began
+            self.blocks = blocks.compact(self.blocks, self.engine.width)
+            yield
+            calls = -(-len(busy) // self.engine.threads)
+            wanted = min(calls * _CALL_SECONDS, math.inf if deadline is None else deadline())
+            wanted = max(wanted, calls * _SHORTEST_CALL_SECONDS)
+            length = max(1, int(min(_GROWTH * length, (self.step - first) * wanted / seconds)))
+            if self.may_stop and len(busy) > 1:  # Come back soon, to drop those that have stopped.
+                length = min(length, max(64, self.step // 2))
+
+    def _advance(self, busy: list[int], stop: int) -> None:
+        due = self.times[self.recorded : self.recorded + SLOTS]
+        due = due[due <= stop]
+        stops = due if len(due) == SLOTS else np.append(due, np.int32(stop))
+        leg = np.zeros(3 + SLOTS, np.int32)
+        leg[: 3 + len(stops)] = self.step, len(stops), len(due), *stops
+
+        def advance(index: int) -> None:
+            block = self.blocks[index]
+            state, records, running = self.programs.advance((self.shared, leg), block.state)
+            for name, values in records.items():
+                taken = np.asarray(values)[:, : len(due)].swapaxes(0, 1)
+                self.records[name][self.recorded : self.recorded + len(due), block.rows] = taken
+            self.blocks[index] = Block(block.rows, state, np.asarray(running) & (block.rows >= 0))
+
+        blocks.in_threads(self.engine, advance, busy)
+        self.step, self.recorded = int(stops[-1]), self.recorded + len(due)
+
+    def lowest_loss(self) -> float:
+        """The lowest loss in the latest record of a restart that is still running."""
+        rows = np.concatenate([block.rows[block.running] for block in self.blocks])
+        return float(np.fmin.reduce(self.records["loss"][self.recorded - 1, rows], initial=np.inf))
+
+    def finish(self) -> End:
+        """Finish every restart, letting go of its state on the way."""
+
+        def finish(index: int) -> tuple[np.ndarray, list]:
+            block = self.blocks[index]
+            self.blocks[index] = block._replace(state=None)
+            return block.rows, jax.block_until_ready(self.programs.finish(self.shared, block.state))
+
+        def ends() -> Iterator[tuple[np.ndarray, list]]:
+            for first in range(0, len(self.blocks), _FINISHED_AT_ONCE):
+                some = range(len(self.blocks))[first : first + _FINISHED_AT_ONCE]
+                yield from blocks.in_threads(self.engine, finish, some)
+
+        return jax.tree.unflatten(
+            jax.tree.structure(self.survey.end), blocks.gather(ends(), self.count)
+        )

@@ -1,0 +1,91 @@
+"""When one restart stops, and what its end is called."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxadapt.methods.step_control import judge
+from jaxadapt.running.status import RUNNING, Status
+
+_FEWEST_IDLE_STEPS = 100
+_WORD = 2**30
+
+
+class Count(NamedTuple):
+    """A number too large for 32 bits: ``high * 2**30 + low``."""
+
+    high: Array
+    low: Array
+
+    @classmethod
+    def of(cls, number: int) -> "Count":
+        """From a Python integer."""
+        return cls(*map(np.int32, divmod(number, _WORD)))  # type: ignore[arg-type]
+
+    def plus(self, number: Array) -> "Count":
+        """Add a small number."""
+        low = self.low + number.astype(jnp.int32)
+        return Count(self.high + low // _WORD, low % _WORD)
+
+    def exceeds(self, other: "Count") -> Array:
+        """Whether this is the larger."""
+        return (self.high > other.high) | (self.high == other.high) & (self.low > other.low)
+
+    def total(self, dtype: np.dtype) -> Array:
+        """As one number."""
+        return self.high.astype(dtype) * _WORD + self.low.astype(dtype)
+
+
+class Watch(NamedTuple):
+    """The course of one restart."""
+
+    status: Array
+    steps: Array
+    responded: Array
+    """Whether any trial has changed the loss."""
+    best: Array
+    improved_at: Array
+
+    @property
+    def running(self) -> Array:
+        """Whether no rule has stopped the restart."""
+        return self.status == RUNNING
+
+    def stop(self, condition: Array, status: Status) -> "Watch":
+        """End a running restart if ``condition`` holds."""
+        ended = jnp.where(self.running & condition, np.int32(status), self.status)
+        return self._replace(status=ended)
+
+    def note(self, loss: Array) -> "Watch":
+        """Record progress, if the loss has fallen by more than rounding."""
+        outcome = judge(self.best, loss)
+        improved = outcome.better & ~outcome.level
+        return self._replace(
+            best=jnp.where(improved, loss, self.best),
+            improved_at=jnp.where(improved, self.steps, self.improved_at),
+        )
+
+    def lose_patience(self, patience: Array) -> "Watch":
+        """Stop after ``patience`` steps with no progress."""
+        return self.stop(self.steps - self.improved_at >= patience, Status.STALLED)
+
+    @property
+    def is_flat(self) -> Array:
+        """Whether nothing has had any effect, so that the start is as good as any point."""
+        return ~self.responded & (self.improved_at == 0)
+
+    def label(self, loss: Array, exact: bool) -> Array:
+        """The status at the end. Only an ``exact`` loss, known at every step, can show a stall."""
+        idle = self.steps - self.improved_at >= jnp.maximum(self.steps // 4, _FEWEST_IDLE_STEPS)
+        status = self.stop(idle & exact, Status.STALLED).stop(jnp.bool(True), Status.BUDGET).status
+        quiet = (status == np.int32(Status.STALLED)) | (status == np.int32(Status.BUDGET))
+        status = jnp.where(quiet & self.is_flat & (self.steps > 0), np.int32(Status.FLAT), status)
+        return jnp.where(quiet & ~jnp.isfinite(loss), np.int32(Status.DIVERGED), status)
+
+
+def begin(loss: Array) -> Watch:
+    """The watch before the first step."""
+    zero = jnp.zeros((), jnp.int32)
+    return Watch(zero + RUNNING, zero, jnp.zeros((), bool), loss, zero)
