@@ -1,0 +1,1 @@
+"""Races against other libraries. Run each as ``python -m benchmarks.<name>``."""
