@@ -32,11 +32,15 @@ from jaxadapt.running.online import online
 from jaxadapt.running.result import Result
 from jaxadapt.running.status import Status
 from jaxadapt.storage import load, save
+from jaxadapt.studies.grid import grid
+from jaxadapt.studies.outcome import Study
+from jaxadapt.studies.study import study
 
 __all__ = [
     "Forecaster",
     "Result",
     "Status",
+    "Study",
     "activation",
     "ask_tell",
     "backprop",
@@ -47,6 +51,7 @@ __all__ = [
     "fit",
     "fit_weights",
     "gradients",
+    "grid",
     "heaviside",
     "identity",
     "load",
@@ -65,6 +70,7 @@ __all__ = [
     "smoothing",
     "squared_error",
     "stationarity",
+    "study",
     "tanh",
     "weight_search",
     "zero_one",

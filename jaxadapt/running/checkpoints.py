@@ -76,9 +76,9 @@ class Checkpoint:
             raise ValueError(f"checkpoint={path!r} holds something else; choose another path")
         return cls(path, contents.runs, Clock())
 
-    def following(self) -> "Checkpoint":
-        """The place of a study's next run."""
-        return dataclasses.replace(self, place=self.place + 1)
+    def at(self, place: int) -> "Checkpoint":
+        """The place of another of a study's runs."""
+        return dataclasses.replace(self, place=place)
 
     def refuse(self, reason: str) -> ValueError:
         """The error for a file that cannot be resumed."""

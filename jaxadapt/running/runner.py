@@ -1,4 +1,4 @@
-"""An eager run: a Python loop over compiled legs of time.
+"""A Python loop over compiled legs of time.
 
 Cutting time on the host gives early exit, the progress bar, checkpoints and Ctrl-C from one
 mechanism. Where the cuts fall depends on the clock, and changes no bit of the result.
@@ -19,6 +19,7 @@ from jaxadapt.methods.base import Method
 from jaxadapt.running.checkpoints import Checkpoint, Saved
 from jaxadapt.running.programs import SLOTS, Blueprint, compile_programs
 from jaxadapt.running.restart import End, Job
+from jaxadapt.running.status import RUNNING, Status
 
 _CALL_SECONDS = 0.04  # Long enough to hide the cost of a call, short enough for Ctrl-C.
 _SHORTEST_CALL_SECONDS = 0.001
@@ -60,10 +61,12 @@ class Runner:
 
         started = blocks.in_threads(self.engine, start, range(len(rows)))
         self.blocks = [block for block, _ in started]
-        faults = np.any([found for _, found in started], 0)[None]
-        for message, found in zip(
-            self.messages, hosts.pool(faults, jax.process_count()).any(0), strict=True
-        ):
+        self._refuse(np.any([found for _, found in started], 0))
+
+    def _refuse(self, faults: np.ndarray) -> None:
+        """Raise in every process if a start was bad in any, so that none waits for the others."""
+        anywhere = hosts.pool(faults[None], jax.process_count()).any(0)
+        for message, found in zip(self.messages, anywhere, strict=True):
             if found:
                 raise ValueError(message)
 
@@ -82,8 +85,15 @@ class Runner:
             raise checkpoint.refuse("holds arrays of other shapes than this run has")
         for name, array in records.items():
             array[...] = saved.records[name]
-        running = jax.tree.unflatten(jax.tree.structure(self.survey.run), saved.state).watch.running
-        self.blocks = blocks.deal(np.arange(self.count), saved.state, running, self.engine.width)
+        watch = jax.tree.unflatten(jax.tree.structure(self.survey.run), saved.state).watch
+        known = np.isin(watch.status, [RUNNING, *Status])
+        in_time = np.where(watch.running, watch.steps == saved.step, watch.steps <= saved.step)
+        if not np.all(known & in_time & (watch.steps >= 0)):
+            raise checkpoint.refuse("holds restarts that contradict its step")
+        rows = np.arange(self.count)
+        self.blocks = blocks.deal(rows, saved.state, watch.running, self.engine.width)
+        # Another process may have been killed before its first write, and be starting afresh.
+        self._refuse(np.zeros(len(self.messages), bool))
 
     def save(self, fingerprint: dict[str, str]) -> Saved:
         """The state, with the records from before this step."""

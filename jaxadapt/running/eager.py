@@ -1,0 +1,93 @@
+"""A run from plain Python, with its progress bar and its checkpoints."""
+
+import contextlib
+import dataclasses
+
+import jax
+import numpy as np
+
+from jaxadapt.engines import choice, hosts
+from jaxadapt.engines.choice import Engine
+from jaxadapt.methods.base import Method
+from jaxadapt.running import kernel
+from jaxadapt.running.checkpoints import Checkpoint, Saved
+from jaxadapt.running.options import Options
+from jaxadapt.running.programs import Blueprint
+from jaxadapt.running.progress import Progress
+from jaxadapt.running.restart import End, Job
+from jaxadapt.running.runner import Runner
+from jaxadapt.tracing.snapshot import digest
+
+
+def run(
+    job: Job,
+    method: Method,
+    blueprint: Blueprint,
+    seeds: np.ndarray,
+    times: np.ndarray,
+    options: Options,
+) -> tuple[End, dict]:
+    """Every restart's end, and its records at ``times``."""
+    horizon, checkpoint, count = int(job.horizon), options.checkpoint, len(hosts.share(len(seeds)))
+    fingerprint, saved = recall(job, method, blueprint, seeds, options)
+    engine = choice.choose(options.engine, blueprint.survey.workload, count, choice.local_devices())
+    if checkpoint is not None and saved is not None:
+        engine = _recorded_engine(engine, saved, count, checkpoint)
+    if engine.is_fused:
+        engine = kernel.verified(job, method, blueprint, engine)
+
+    runner = Runner(job, blueprint, engine, count, times)
+    if checkpoint is not None and saved is not None:
+        runner.resume(saved, checkpoint)
+    else:
+        runner.start(seeds, method, len(seeds))
+    del saved
+    with contextlib.closing(Progress(options.progress, horizon)) as progress:
+        for _ in runner.legs(horizon, checkpoint.clock.remaining if checkpoint else None):
+            progress.show(runner.step, runner.lowest_loss)
+            if checkpoint is not None and checkpoint.clock.remaining() <= 0:
+                checkpoint.write(lambda: runner.save(fingerprint))
+    if checkpoint is not None and checkpoint.is_behind(runner.step):
+        checkpoint.write(lambda: runner.save(fingerprint))
+    records = {name: array[:, :-1].swapaxes(0, 1) for name, array in runner.records.items()}
+    return hosts.pool((runner.finish(), records), len(seeds))
+
+
+def recall(
+    job: Job, method: Method, blueprint: Blueprint, seeds: np.ndarray, options: Options
+) -> tuple[dict[str, str], Saved | None]:
+    """The run's fingerprint and what its checkpoint holds. Another run's checkpoint is refused."""
+    if options.checkpoint is None:
+        return {}, None
+    fingerprint = _fingerprint(job, method, blueprint, seeds, options)
+    return fingerprint, options.checkpoint.resume(fingerprint, int(job.horizon))
+
+
+def _recorded_engine(engine: Engine, saved: Saved, count: int, checkpoint: Checkpoint) -> Engine:
+    """A resumed run keeps its engine and its blocks, and so its bits."""
+    runs_here = saved.engine in (engine.name, "vmap", "lanes")
+    if not runs_here or not 1 <= saved.block <= max(count, engine.block):
+        raise checkpoint.refuse("names an engine or a block size that cannot run here")
+    return dataclasses.replace(engine, name=saved.engine, block=saved.block)
+
+
+def _fingerprint(
+    job: Job, method: Method, blueprint: Blueprint, seeds: np.ndarray, options: Options
+) -> dict[str, str]:
+    """A digest of each thing that decides a run's course, under the words for a mismatch."""
+    rules = job.target, options.patience, job.max_evaluations, options.record_every, options.engine
+    return {
+        "another key": digest(job.key),
+        "another number of restarts or seeds": digest(seeds, jax.process_count()),
+        "another method": digest(jax.tree.structure(method), *jax.tree.leaves(method)),
+        "another number of steps, on which the learning rate's decay depends": digest(
+            int(job.horizon) if method.uses_horizon else None
+        ),
+        "other options (target, patience, record_every, metrics or engine)": digest(
+            *rules, list(job.metrics), *jax.tree.leaves(job.metrics)
+        ),
+        "other data, or another start": digest(*jax.tree.leaves(job.task)),
+        "another objective, network or loss, or another version of jaxadapt or JAX": (
+            blueprint.survey.digest
+        ),
+    }

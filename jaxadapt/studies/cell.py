@@ -1,0 +1,63 @@
+"""One method at one combination of settings, on every seed."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxadapt import storage
+from jaxadapt.running.result import Result
+from jaxadapt.running.status import Status
+from jaxadapt.studies import statistics
+from jaxadapt.studies.grid import Settings
+from jaxadapt.studies.statistics import Estimate
+
+
+class Cell(NamedTuple):
+    """The runs of one method at one combination of settings, in the order of the seeds."""
+
+    label: str
+    method: str
+    settings: Settings
+    result: Result
+    metrics: dict[str, np.ndarray]
+    """What each run's final parameters score."""
+    budget: float
+    """The evaluations that a run was allowed."""
+
+    @property
+    def solved(self) -> np.ndarray:
+        """Whether each run reached the target."""
+        return np.asarray(self.result.status) == Status.TARGET
+
+    @property
+    def measures(self) -> dict[str, np.ndarray]:
+        """The loss, and each metric that is one number."""
+        scalars = {name: values for name, values in self.metrics.items() if values.ndim == 1}
+        return {"loss": np.asarray(self.result.loss), **scalars}
+
+    def measure(self, name: str) -> np.ndarray:
+        """One of the `measures`."""
+        if name not in self.measures:
+            raise ValueError(f"metric must be one of {list(self.measures)}, got {name!r}")
+        return self.measures[name]
+
+    def rates(self, confidence: float = 0.95) -> dict[str, Estimate]:
+        """How often the target was reached, and at what cost."""
+        return {
+            "success_rate": statistics.success_rate(self.solved, confidence=confidence),
+            "expected_evaluations": statistics.expected_evaluations(
+                self.result.evaluations, self.solved, budget=self.budget, confidence=confidence
+            ),
+        }
+
+
+storage.register(Cell, "Study.cell", as_saved=("label", "method", "settings", "metrics", "budget"))
+
+
+def label(method: str, settings: Settings, digits: int = 4) -> str:
+    """What tables and legends call a cell."""
+    shown = (
+        f"{name}={value:.{digits}g}" if isinstance(value, float) else f"{name}={value}"
+        for name, value in settings.items()
+    )
+    return f"{method} ({', '.join(shown)})" if settings else method

@@ -1,0 +1,236 @@
+"""`study`: many seeds of many methods, on one run axis for each structure of method."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxadapt.methods.base import Method
+from jaxadapt.networks.base import whole_number
+from jaxadapt.running import driver
+from jaxadapt.running.checkpoints import Checkpoint
+from jaxadapt.running.fit import fit
+from jaxadapt.running.minimize import minimize
+from jaxadapt.running.options import MAX_RESTARTS, Metrics, Path, Seeds
+from jaxadapt.running.result import Result
+from jaxadapt.studies.cell import Cell, label
+from jaxadapt.studies.grid import Grid, Settings
+from jaxadapt.studies.outcome import Study
+from jaxadapt.trees import Tree, is_array, is_traced
+
+_COLUMNS = ("cell", "method", "seed", "loss", "status", "evaluations")
+_EXAMPLE = "functools.partial(ja.fit, net=net, x=x, y=y, steps=1000)"
+_SET_BY_STUDY = {"key": "key", "method": "methods", "restarts": "seeds"}
+
+
+class Entry(NamedTuple):
+    """A cell that is yet to run."""
+
+    label: str
+    name: str
+    settings: Settings
+    method: Method
+
+
+def study(
+    key: Array,
+    task: functools.partial,
+    methods: Mapping[str, Method | Grid],
+    *,
+    seeds: int | Sequence[int],
+    metrics: Metrics | None = None,
+    checkpoint: Path | None = None,
+    progress: bool | None = None,
+) -> Study:
+    """Run each method on the same seeds.
+
+    Methods that differ only in numbers run together, from one compilation. Seed i draws as restart
+    i of a plain call with this key does, whatever other seeds and methods there are.
+
+    Args:
+        key: A JAX key.
+        task: A ``functools.partial`` of `fit` or `minimize`, with its arguments as keywords. Give
+            it a ``target`` to get success rates.
+        methods: Names, each with a method or a `grid`.
+        seeds: How many, or their numbers.
+        metrics: Names and functions of the parameters, besides any that the task has.
+        checkpoint: One file for the whole study, to save to and to resume from.
+        progress: Whether to show a bar for each structure of method; see `minimize`.
+
+    >>> from functools import partial
+    >>> task = partial(ja.minimize, objective=jnp.linalg.norm, start=jnp.ones(3), steps=300)
+    >>> methods = {"fixed": ja.grid(ja.classic.weight_search, step_size=[0.001, 0.1])}
+    >>> ja.study(jax.random.key(0), task, methods, seeds=16).summary()[0]["cell"]
+    'fixed (step_size=0.1)'
+    """
+    given = _keywords(task, metrics, checkpoint=checkpoint, progress=progress)
+    if is_traced((key, list(given.values()))):
+        raise TypeError("study cannot run under jit or vmap; call it from plain Python")
+    entries = _entries(methods)
+    _check_columns(entries, given["metrics"])
+    numbers = _seed_numbers(seeds, len(entries))
+    groups: dict[Any, list[Entry]] = {}
+    for entry in entries:
+        groups.setdefault(jax.tree.structure(entry.method), []).append(entry)
+    path = given.pop("checkpoint", None)
+    file = None if path is None else Checkpoint.open(path)
+    if file is not None and len(file.runs) > len(groups):
+        raise file.refuse("belongs to a study with other methods")
+
+    def run(place: int, group: list[Entry], kind: type[Seeds]) -> Result:
+        return task.func(
+            kind(key, np.tile(numbers, len(group))),
+            method=_stack([entry.method for entry in group], len(numbers)),
+            restarts=len(group) * len(numbers),
+            checkpoint=file and file.at(place),
+            **given,
+        )
+
+    # A method that does not suit the task is refused now, not after the others have run.
+    for place, group in list(enumerate(groups.values()))[1:]:
+        with contextlib.suppress(driver.Accepted):
+            run(place, group, driver.Rehearsal)
+    cells = {}
+    for place, group in enumerate(groups.values()):
+        cells |= _cells(group, run(place, group, Seeds), given)
+    target = None if given.get("target") is None else float(given["target"])
+    return Study([cells[entry.label] for entry in entries], numbers, target)
+
+
+def _keywords(task: Any, metrics: Any, **options: Any) -> dict[str, Any]:
+    """The task's arguments, joined with those given to the study."""
+    if not isinstance(task, functools.partial) or task.func not in (fit, minimize):
+        raise TypeError(f"task must be a partial of ja.fit or ja.minimize, such as {_EXAMPLE}")
+    if task.args:
+        raise TypeError(
+            f"task has positional arguments, which would take the key's place. Name them all, as "
+            f"in {_EXAMPLE}"
+        )
+    given = dict(task.keywords)
+    for name, argument in _SET_BY_STUDY.items():
+        if name in given:
+            raise TypeError(f"task must not set {name}: the study sets it, from {argument}")
+    try:
+        inspect.signature(task.func).bind(None, **given)
+    except TypeError as error:
+        raise TypeError(f"task does not fit ja.{task.func.__name__}: {error}") from None
+    for name, value in options.items():
+        if value is not None:
+            if given.get(name) is not None:
+                raise TypeError(f"{name} is given to both the task and the study; give it once")
+            given[name] = value
+    both = [part for part in (given.get("metrics"), metrics) if part is not None]
+    if not all(isinstance(part, Mapping) for part in both):
+        raise TypeError("metrics must map names to functions of the parameters")
+    given["metrics"] = {name: function for part in both for name, function in part.items()}
+    if len(given["metrics"]) < sum(map(len, both)):
+        raise ValueError("metrics of the task and of the study share a name; rename one")
+    return given
+
+
+def _entries(methods: Any) -> list[Entry]:
+    if not isinstance(methods, Mapping) or not all(isinstance(name, str) for name in methods):
+        raise TypeError('methods must map names to methods, such as {"a": ja.weight_search()}')
+    entries = []
+    for name, given in methods.items():
+        grid = given if isinstance(given, Grid) else Grid([given], [{}], [])
+        for method in grid.methods:
+            if not isinstance(method, Method):
+                raise TypeError(
+                    f"methods[{name!r}] must be made by a call such as ja.weight_search(), or be "
+                    f"a ja.grid of those; got {method!r}"
+                )
+            if any(map(np.ndim, jax.tree.leaves(method))):
+                raise ValueError(f"methods[{name!r}] has a setting of several values; use ja.grid")
+        cells = zip(_labels(name, grid), grid.settings, grid.methods, strict=True)
+        entries += [Entry(text, name, settings, method) for text, settings, method in cells]
+    if not entries or len({entry.label for entry in entries}) < len(entries):
+        raise ValueError("methods must hold at least one method, and no two cells of one label")
+    return entries
+
+
+def _labels(name: str, grid: Grid) -> list[str]:
+    """With as many digits as it takes to tell the cells apart."""
+    varied = [{setting: cell[setting] for setting in grid.varied} for cell in grid.settings]
+    for digits in (4, 8, 17):
+        labels = [label(name, settings, digits) for settings in varied]
+        if len(set(labels)) == len(labels):
+            break
+    return labels
+
+
+def _check_columns(entries: list[Entry], metrics: Metrics) -> None:
+    settings = {name for entry in entries for name in entry.settings}
+    columns = [*_COLUMNS, "success_rate", "expected_evaluations", *settings, *metrics]
+    for name in columns:
+        if columns.count(name) > 1:
+            raise ValueError(f"two columns would be called {name!r}; rename the metric or setting")
+
+
+def _seed_numbers(seeds: Any, cells: int) -> np.ndarray:
+    listed = isinstance(seeds, range) or np.ndim(seeds) > 0
+    count = len(seeds) if listed else whole_number(seeds, "seeds")
+    if count * cells > MAX_RESTARTS:
+        raise ValueError(f"seeds would make {count * cells:,} runs; the limit is {MAX_RESTARTS:,}")
+    if not listed:
+        return np.arange(count, dtype=np.int32)
+    numbers = np.asarray(seeds)
+    whole = numbers.ndim == 1 and count and numbers.dtype.kind in "iu"
+    if not whole or numbers.min() < 0 or numbers.max() >= 2**31 or len(np.unique(numbers)) < count:
+        raise ValueError("seeds must be a count, or distinct whole numbers from 0 to 2**31 - 1")
+    return numbers.astype(np.int32)
+
+
+def _stack(methods: list[Method], seeds: int) -> Method:
+    """One method with a value of each setting for each run."""
+    return jax.tree.map(
+        lambda *values: values[0] if len(values) == 1 else np.repeat(values, seeds), *methods
+    )
+
+
+def _cells(group: list[Entry], result: Result, given: dict[str, Any]) -> dict[str, Cell]:
+    """Cut one run axis into its cells."""
+    metrics = {name: result.history[name] for name in given["metrics"]}
+    if "validation_loss" in result.history:  # The weights kept need not be the last recorded.
+        scored = {name: _score(given["metrics"][name], result.params) for name in metrics}
+        metrics = {"validation_loss": result.ranking, **scored}
+    else:
+        metrics = {name: np.asarray(values)[:, -1] for name, values in metrics.items()}
+    whole = jax.tree.map(_on_host, (result, metrics))
+    seeds, cells = len(result.loss) // len(group), {}
+    for place, entry in enumerate(group):
+        rows = slice(place * seeds, (place + 1) * seeds)
+        part, scores = jax.tree.map(lambda x, rows=rows: x[rows] if is_array(x) else x, whole)
+        scores = {name: scores[name] for name in metrics}  # Mapping a tree sorts its keys.
+        budget = _budget(part, given)
+        cells[entry.label] = Cell(entry.label, entry.name, entry.settings, part, scores, budget)
+    return cells
+
+
+def _on_host(leaf: Any) -> Any:
+    """NumPy's slices cost nothing, but it cannot hold a key."""
+    plain = isinstance(leaf, Array) and not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return np.asarray(leaf) if plain else leaf
+
+
+@driver.full_precision()
+def _score(metric: Callable[[Tree], Any], params: Tree) -> Array:
+    leaves, structure = jax.tree.flatten(params)
+
+    def one(arrays: dict[int, Array]) -> Array:
+        merged = [arrays.get(place, leaf) for place, leaf in enumerate(leaves)]
+        return jax.numpy.asarray(metric(jax.tree.unflatten(structure, merged)))
+
+    return jax.lax.map(one, {place: leaf for place, leaf in enumerate(leaves) if is_array(leaf)})
+
+
+def _budget(result: Result, given: dict[str, Any]) -> float:
+    """What a run of full length would spend, judged by the longest."""
+    longest = np.argmax(result.steps)
+    full = float(result.evaluations[longest]) / max(int(result.steps[longest]), 1) * given["steps"]
+    return float(max(min(full, given.get("max_evaluations") or full), result.evaluations.max()))
