@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 
 import jax
 import numpy as np
@@ -17,6 +18,8 @@ from jaxadapt.running.progress import Progress
 from jaxadapt.running.restart import End, Job
 from jaxadapt.running.runner import Runner
 from jaxadapt.tracing.snapshot import digest
+
+_LOG = logging.getLogger("jaxadapt")
 
 
 def run(
@@ -37,6 +40,8 @@ def run(
         engine = kernel.verified(job, method, blueprint, engine)
 
     runner = Runner(job, blueprint, engine, count, times)
+    details = {"engine": engine, "programs": runner.programs}  # For the device benchmark.
+    _LOG.debug("engine %s, in blocks of %d", engine.name, engine.block, extra=details)
     if checkpoint is not None and saved is not None:
         runner.resume(saved, checkpoint)
     else:
