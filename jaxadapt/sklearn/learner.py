@@ -1,0 +1,176 @@
+"""`online` in a compiled loop over batches that the host has gathered.
+
+No compiled shape depends on the number of rows, and the numeric settings are arguments. So one
+program serves every fold and every point of a grid, and `fit` and `partial_fit` alike.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from scipy.special import expit
+
+from jaxadapt import losses
+from jaxadapt.methods.backprop import backprop
+from jaxadapt.methods.neuron_search import neuron_search
+from jaxadapt.methods.weight_search import weight_search
+from jaxadapt.networks import activations
+from jaxadapt.networks.layered import mlp
+from jaxadapt.running.online import Online, State, online
+from jaxadapt.sklearn.table import Arrays, Table
+
+_WIDTH_STEP = 16
+_MOST_STEPS_IN_A_CALL = 32
+_MOST_VALUES_IN_A_CALL = 2**22
+_AVERAGED_SHARE, _LONGEST_AVERAGE = 0.1, 1000
+
+
+class Neuron(NamedTuple):
+    """An activation for training, and the same in NumPy, which predicts without compiling."""
+
+    traced: activations.Activation
+    plain: Callable[[np.ndarray], np.ndarray]
+
+
+def _absolute_error(output: Array, target: Array) -> Array:
+    return abs(output - target).sum()
+
+
+ACTIVATIONS = {
+    "relu": Neuron(activations.relu, lambda a: np.maximum(a, 0)),
+    "tanh": Neuron(activations.tanh, np.tanh),
+    "logistic": Neuron(activations.logistic, expit),
+    "identity": Neuron(activations.identity, lambda a: a),
+    "sign": Neuron(activations.sign, lambda a: np.where(a >= 0, 1.0, -1.0)),
+    "heaviside": Neuron(activations.heaviside, lambda a: np.where(a >= 0, 1.0, 0.0)),
+}
+LOSSES: dict[str, losses.LossFunction] = {
+    "log_loss": losses.cross_entropy,
+    "zero_one": losses.zero_one,
+    "squared_error": losses.squared_error,
+    "absolute_error": _absolute_error,
+}
+METHODS = ("neuron_search", "weight_search", "backprop")
+
+
+class Recipe(NamedTuple):
+    """All that decides the compiled program."""
+
+    sizes: tuple[int, ...]
+    activation: str
+    loss: str
+    method: str
+    batch_size: int
+
+
+class Rates(NamedTuple):
+    """The numeric settings of Adam, in float32."""
+
+    learning: Any
+    decay: Any
+
+
+class Progress(NamedTuple):
+    """A learner's state, and the running average of its weights, which is what predicts."""
+
+    state: State
+    average: list[dict]
+
+
+def padded_width(features: int) -> int:
+    """The number of inputs of the network, so that tables of about one width share a program."""
+    return -(-features // _WIDTH_STEP) * _WIDTH_STEP
+
+
+def _learner(recipe: Recipe, rates: Rates) -> Online:
+    def adam(rate: Array) -> optax.GradientTransformation:
+        decay = rates.decay / (1 + rate * rates.decay)  # The implicit step never overshoots zero.
+        weights_only = [{"w": True, "b": False}] * (len(recipe.sizes) - 1)
+        # Adam's usual memory of 1,000 steps is longer than most fits.
+        return optax.adamw(rate, b2=0.99, weight_decay=decay, mask=weights_only)
+
+    net, loss = mlp(recipe.sizes, ACTIVATIONS[recipe.activation].traced), LOSSES[recipe.loss]
+    if recipe.method == "weight_search":
+        return online(net, loss, weight_search())
+    factory = backprop if recipe.method == "backprop" else neuron_search
+    return online(net, loss, factory(rates.learning, adam))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _begin(recipe: Recipe, rates: Rates, seed: Array, layers: list[dict]) -> Progress:
+    return Progress(_learner(recipe, rates).init(jax.random.key(seed), layers), layers)
+
+
+def begin(recipe: Recipe, rates: Rates, features: int, random: np.random.Generator) -> Progress:
+    """Draw the first weights. Only the real ``features`` count in the first layer's fan-in."""
+    layers = []
+    for index, (inputs, neurons) in enumerate(itertools.pairwise(recipe.sizes)):
+        fan_in = inputs if index else features
+        limit = np.sqrt(6 / (fan_in + neurons))
+        both = random.uniform(-limit, limit, (inputs + 1, neurons)).astype(np.float32)
+        layers.append({"w": both[1:], "b": both[0]})
+    return _begin(recipe, rates, random.integers(2**32, dtype=np.uint32), layers)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _advance(
+    recipe: Recipe, rates: Rates, progress: Progress, x: Array, y: Array, steps: Array
+) -> tuple[Progress, Array]:
+    """Learn from the first ``steps`` batches. Gives the sum of their losses too."""
+    learner = _learner(recipe, rates)
+
+    def step(index: Array, carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
+        (state, average), total = carry
+        state, info = learner.update(state, x[index], y[index])
+        # Averaging the latest steps removes the noise of a constant rate, as a falling rate
+        # would, but needs no end to be known in advance.
+        span = jnp.clip(_AVERAGED_SHARE * state.steps.astype(jnp.float32), 1, _LONGEST_AVERAGE)
+        average = optax.incremental_update(state.params, average, 1 / span)
+        return Progress(state, average), total + info.loss
+
+    return jax.lax.fori_loop(0, steps, step, (progress, jnp.float32(0)))
+
+
+def advance(
+    recipe: Recipe,
+    rates: Rates,
+    progress: Progress,
+    table: Table,
+    steps: int,
+    random: np.random.Generator,
+) -> tuple[Progress, float]:
+    """Take ``steps`` steps on a standardised table. Gives the mean loss of their batches too."""
+    batches = table.draw(random, steps * recipe.batch_size).reshape(steps, -1)
+    room = _MOST_VALUES_IN_A_CALL // (recipe.batch_size * recipe.sizes[0])
+    length, loss, total = min(max(room, 1), _MOST_STEPS_IN_A_CALL), 0.0, np.float32(0)
+    for first in range(0, steps, length):
+        rows = batches.take(np.arange(first, first + length), 0, mode="wrap")
+        x, y = table.x.take(rows, 0), table.y.take(rows, 0)
+        loss += float(total)  # Waits for the last call, which ran while these rows were gathered.
+        progress, total = _advance(recipe, rates, progress, x, y, min(length, steps - first))
+    loss += float(total)
+    if not np.isfinite(loss):
+        raise ValueError(
+            "the loss is not finite: lower learning_rate_init, or in partial_fit, give rows on "
+            "the scale of the first ones"
+        )
+    return progress, loss / steps
+
+
+def layers(progress: Progress) -> tuple[Arrays, Arrays]:
+    """The averaged weights and biases, in float64."""
+    weights, biases = ([np.array(one[name], float) for one in progress.average] for name in "wb")
+    return weights, biases
+
+
+def forward(weights: Arrays, biases: Arrays, activation: str, x: np.ndarray) -> np.ndarray:
+    """The network's outputs, in NumPy."""
+    for w, b in zip(weights[:-1], biases[:-1], strict=True):
+        x = ACTIVATIONS[activation].plain(x @ w + b)
+    return x @ weights[-1] + biases[-1]
