@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxadapt.methods.base import Scheduled, choice, number, setting
-from jaxadapt.methods.forecast import Forecaster, forecaster
+from jaxadapt.methods.forecast import Forecaster, exponential_forecast, forecaster
 from jaxadapt.methods.three_stages import ThreeStages
 from jaxadapt.methods.weight_fit import RULES, Rule
 from jaxadapt.methods.weight_search import WeightSearch
@@ -23,6 +23,12 @@ __all__ = ["neuron_search", "weight_search"]
 
 def _law(noise: str | Law) -> Law:
     return noise if callable(noise) else LAWS[choice(noise, "noise", LAWS)]
+
+
+def _predicate(feasible: Callable | None) -> Callable | None:
+    if feasible is not None and not callable(feasible):
+        raise TypeError(f"feasible must be a function that returns True or False; got {feasible!r}")
+    return feasible
 
 
 def weight_search(
@@ -48,7 +54,7 @@ def weight_search(
         forecaster(forecast),
         adaptive=False,
         law=_law(noise),
-        feasible=feasible,
+        feasible=_predicate(feasible),
     )
 
 
@@ -74,7 +80,8 @@ def neuron_search(
         tolerance: Skip a pattern whose loss is at most this, mu.
         noise: As in `weight_search`.
         forecast: ``True`` for `exponential_forecast`, or a `Forecaster` of your own. It sees the
-            weights, and the trials are centred on the change of rho that it predicts.
+            sum of the accepted offsets, and trials follow its prediction and the mirror image of
+            that in turn. ``True`` has a pull of 0.08 here, since more would feed on itself.
         feasible: The set Q, as a predicate of the list of the layers' pre-activations.
         weight_fit: A rule of `fit_weights`. Least squares fits a whole batch at once.
         ridge: The damping of least squares; 0 gives the exact fit.
@@ -85,10 +92,10 @@ def neuron_search(
         setting(step_size, "step_size"),
         None if learning_rate is None else setting(learning_rate, "learning_rate", zero=True),
         number(tolerance, "tolerance", zero=True),
-        forecaster(forecast),
+        forecaster(exponential_forecast(pull=0.08) if forecast is True else forecast),
         whole_number(trials, "trials"),
         _law(noise),
         choice(weight_fit, "weight_fit", RULES),
         float(number(ridge, "ridge", zero=True)),
-        feasible,
+        _predicate(feasible),
     )

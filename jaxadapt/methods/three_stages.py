@@ -5,6 +5,11 @@
     3. w += psi (rho - rho0) alpha.
 
 A trial is an offset injected at the taps and propagated, or hidden neurons would get no signal.
+
+The forecaster watches the path that the accepted offsets lay down. Which way a pattern wants its
+neurons to move depends on the sign of its error, so a plain average of the offsets cancels. Trials
+therefore follow the forecast and its mirror image in turn, and a mirrored success joins the path
+mirrored back.
 """
 
 import functools
@@ -22,14 +27,15 @@ from jaxadapt.methods.descent import largest
 from jaxadapt.methods.forecast import Forecaster
 from jaxadapt.methods.weight_fit import Rule, fit_weights
 from jaxadapt.methods.weight_search import comparable
-from jaxadapt.networks.base import BuiltIn, Layer, affine
-from jaxadapt.trees import Tree, ravel, record, static, unravel
+from jaxadapt.networks.base import BuiltIn, Layer
+from jaxadapt.trees import Tree, ravel, record, static, unravel, working_dtype
 
 
 class State(NamedTuple):
-    """The weights, and the forecaster's memory of them."""
+    """The weights, the sum of the accepted offsets, and the forecaster's memory of that."""
 
     point: Tree
+    path: Array
     memory: Any
 
 
@@ -39,7 +45,18 @@ class Visit(NamedTuple):
     trials: Array
     found: Array
     responded: Array
-    offsets: list[Array]
+    offsets: Array
+    """The accepted offset of each neuron, or zeros."""
+
+
+def _side(trial: Array, dtype: Any) -> Array:
+    """1 for a trial that follows the forecast, and -1 for one that mirrors it."""
+    return (1 - 2 * (trial % 2)).astype(dtype)
+
+
+def _neurons(batch: Batch, point: Tree) -> list[Array]:
+    """For each layer, a vector with an entry for each neuron."""
+    return [layer["b"] for layer in batch.params(point)]
 
 
 @record
@@ -68,7 +85,8 @@ class ThreeStages(Method):
             raise ValueError(
                 "classic.neuron_search needs ja.mlp or ja.recurrent; use ja.neuron_search()"
             )
-        return State(point, None if self.forecast is None else self.forecast.init(ravel(point)))
+        path = jnp.zeros_like(ravel(_neurons(problem.patterns(), point)), working_dtype(point))
+        return State(point, path, None if self.forecast is None else self.forecast.init(path))
 
     def step(self, key: Array, state: State, problem: Problem) -> tuple[State, Info]:
         """Visit the batch's patterns in turn; least squares fits them all at once."""
@@ -90,15 +108,14 @@ class ThreeStages(Method):
         keys = jax.vmap(noise.derive, (None, 0))(key, group[1])
         search = functools.partial(self._search, batch, state, problem.time)
         losses, inputs, visits = jax.vmap(search)(keys, batch.rows)
-        changes = [
-            self._fit(z, batch.rows.weigh(offset), problem.time)
-            for z, offset in zip(inputs, visits.offsets, strict=True)
-        ]
+        offsets = unravel(batch.rows.weigh(visits.offsets), _neurons(batch, state.point))
+        changes = [self._fit(*layer, problem.time) for layer in zip(inputs, offsets, strict=True)]
         point = jax.tree.map(jnp.add, state.point, batch.model.partition.split(changes)[0])
-        memory = state.memory
+        path, memory = state.path, state.memory
         if self.forecast is not None:
-            memory = self.forecast.update(memory, ravel(point), visits.found.any())
-        return State(point, memory), (losses, visits._replace(offsets=[]))
+            path += (_side(visits.trials - 1, path.dtype)[:, None] * visits.offsets).mean(0)
+            memory = self.forecast.update(memory, path, visits.found.any())
+        return State(point, path, memory), (losses, visits)
 
     def _search(
         self, batch: Batch, state: State, time: Array, key: Array, row: Rows
@@ -111,48 +128,35 @@ class ThreeStages(Method):
         sites, structure = jax.tree.flatten(trace.pre_activations)
         # An offset is held over the ticks, so it answers to their mean input.
         inputs = [z.reshape(-1, z.shape[-1]).mean(0) for z in net.layer_inputs(row.patterns, trace)]
-        step_size = value_at(self.step_size, time, sites[0].dtype)
-        expected = self._expected_offsets(batch, state, inputs)
+        dtype, none = state.path.dtype, jnp.zeros_like(state.path)
+        step_size = value_at(self.step_size, time, dtype)
+        ahead = none if self.forecast is None else self.forecast.predict(state.memory, state.path)
 
         def attempt(visit: Visit) -> Visit:
-            trial_key = noise.derive(key, visit.trials)
-            offsets = [
-                guess + step_size * self.law(noise.derive(trial_key, n), guess.shape, guess.dtype)
-                for n, guess in enumerate(expected)
-            ]
-            held = [jnp.broadcast_to(o, site.shape) for o, site in zip(offsets, sites, strict=True)]
+            draw = self.law(noise.derive(key, visit.trials), none.shape, dtype)
+            offsets = _side(visit.trials, dtype) * ahead + step_size * draw
+            layers = unravel(offsets, _neurons(batch, state.point))
+            held = [jnp.broadcast_to(o, site.shape) for o, site in zip(layers, sites, strict=True)]
             trial = net.trace(params, row.patterns, jax.tree.unflatten(structure, held))
             trial_loss = comparable(model.score(trial.output, row.targets))
             found = trial_loss < loss
             if self.feasible is not None:
                 found &= jnp.all(self.feasible(jax.tree.leaves(trial.pre_activations)))
-            offsets = [jnp.where(found, offset, 0) for offset in offsets]
+            offsets = jnp.where(found, offsets, 0)
             return Visit(visit.trials + 1, found, visit.responded | (trial_loss != loss), offsets)
 
         solved = loss <= jnp.asarray(self.tolerance, loss.dtype)
-        start = Visit(jnp.int32(0), jnp.bool(False), solved, list(map(jnp.zeros_like, expected)))
+        start = Visit(jnp.int32(0), jnp.bool(False), solved, none)
         visit = lax.while_loop(
             lambda visit: ~(solved | visit.found) & (visit.trials < self.trials), attempt, start
         )
         return loss, inputs, visit
 
-    def _expected_offsets(self, batch: Batch, state: State, inputs: list[Array]) -> list[Array]:
-        """The forecast change of this pattern's pre-activations.
-
-        An average of rho would belong to one pattern. But rho is linear in the weights, so one
-        average of the weights gives the average of rho for every pattern.
-        """
-        flat = ravel(state.point)
-        ahead = jnp.zeros_like(flat)
-        if self.forecast is not None:
-            ahead = self.forecast.predict(state.memory, flat)
-        frozen = jax.tree.map(jnp.zeros_like, batch.fixed)
-        layers = batch.model.partition.merge(unravel(ahead, state.point), frozen)
-        return list(map(affine, layers, inputs))
-
     def _fit(self, inputs: Array, offsets: Array, time: Array) -> Layer:
         """Stage 3. The plain rule is stable only for psi < 2 / |alpha|^2."""
         rate: Array | float = 1 / (inputs.shape[-1] + 1) if self.weight_fit == "delta" else 1.0
         if self.learning_rate is not None:
-            rate = value_at(self.learning_rate, time, inputs.dtype)
-        return fit_weights(inputs, rate * offsets, self.weight_fit, self.ridge)
+            rate = value_at(self.learning_rate, time, offsets.dtype)
+        return fit_weights(
+            inputs.astype(offsets.dtype), rate * offsets, self.weight_fit, self.ridge
+        )

@@ -1,6 +1,7 @@
 """The fully connected network: ``rho_t = [alpha_(t-1), input_t] w + b`` and ``alpha = f(rho)``."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -17,8 +18,13 @@ from jaxadapt.networks.layered import random_layer
 from jaxadapt.networks.taps import Tap
 from jaxadapt.trees import Tree
 
-# A held pattern has few ticks in which to mix; a sequence must forget rather than ring.
-_HELD_GAIN, _SEQUENCE_GAIN = 1.5, 0.9
+# The first weights' gains, among the neurons and from the input. A held pattern has few ticks in
+# which to mix. A sequence must forget rather than ring, and strong input would swamp its memory.
+_HELD_GAINS, _SEQUENCE_GAINS = (1.5, 1.0), (0.95, 0.3)
+# With no bias, a tanh network is an odd function, and starts blind to any even part of the target.
+_BIAS = 0.35
+# A delay line keeps the past far longer than a rotation, if small biases keep it nearly linear.
+_LINE_GAINS, _LINE_BIAS, _SHORTEST_LINE = (1.05, 0.7), 0.1, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,16 +61,30 @@ class Recurrent(BuiltIn):
         return self.readout
 
     def init(self, key: Array) -> list[Layer]:
-        """Draw an orthogonal recurrent block, and other weights from N(0, 1 / fan-in)."""
-        keys = [noise.derive(noise.as_key(key), index) for index in range(3)]
-        layer = random_layer(keys[0], self.neurons, self.neurons)
-        rotation, triangle = jnp.linalg.qr(layer["w"])
-        gain = _SEQUENCE_GAIN if self.sequential else _HELD_GAIN
+        """Draw first weights, in which the neurons form delay lines or rotate their activity."""
+        first, second = (noise.derive(noise.as_key(key), index) for index in range(2))
+        weighted = self.external is None and self.readout
+        lines = self.sequential and weighted and self.neurons >= _SHORTEST_LINE * self.inputs
+        weights, spread = self._delay_lines() if lines else self._rotation(noise.derive(first, 0))
+        bias = spread * noise.normal(noise.derive(first, 1), (self.neurons,), float)
+        readout = [random_layer(second, self.neurons, self.outputs)] if self.readout else []
+        return [{"w": weights, "b": bias}, *readout]
+
+    def _delay_lines(self) -> tuple[Array, float]:
+        """Each input heads a line in which every neuron repeats the one before, a tick later."""
+        gain, input_gain = _LINE_GAINS
+        shift, heads = jnp.eye(self.neurons, k=self.inputs), jnp.eye(self.inputs, self.neurons)
+        return jnp.concatenate([gain * shift, input_gain * heads]), _LINE_BIAS
+
+    def _rotation(self, key: Array) -> tuple[Array, float]:
+        """A random orthogonal block, and normal weights from the input."""
+        first, second = (noise.derive(key, index) for index in range(2))
+        rotation, triangle = jnp.linalg.qr(random_layer(first, self.neurons, self.neurons)["w"])
+        gain, input_gain = _SEQUENCE_GAINS if self.sequential else _HELD_GAINS
         blocks = [gain * rotation * jnp.sign(jnp.diag(triangle))[None]]
         if self.external is None:
-            blocks.append(random_layer(keys[1], self.inputs, self.neurons)["w"])
-        readout = [random_layer(keys[2], self.neurons, self.outputs)] if self.readout else []
-        return [{"w": jnp.concatenate(blocks), "b": layer["b"]}, *readout]
+            blocks.append(input_gain * random_layer(second, self.inputs, self.neurons)["w"])
+        return jnp.concatenate(blocks), _BIAS
 
     @property
     def pattern_shape(self) -> tuple[int, ...]:
@@ -86,7 +106,12 @@ class Recurrent(BuiltIn):
         """The activities that give an output: at every tick, or at a held pattern's last."""
         return activities if self.sequential else activities[-1]
 
-    def _run(self, params: list[Layer], pattern: Pattern, tap: Tap) -> tuple[Array, Array]:
+    def run(
+        self, params: list[Layer], pattern: Pattern, tap: Tap | None = None
+    ) -> tuple[Array, Array]:
+        """The output for one pattern, and the activity after each tick."""
+        tap = tap or Tap()
+
         def tick(activity: Array, signal: Array) -> tuple[Array, Array]:
             pre_activation = affine(params[0], self._seen(activity, signal))
             if self.external is not None:
@@ -94,15 +119,16 @@ class Recurrent(BuiltIn):
             activity = self.activation.activity(tap(pre_activation))
             return activity, activity
 
-        last, activities = tap.scan(tick, self._start(pattern), self._signals(pattern.x))
+        _, activities = tap.scan(tick, self._start(pattern), self._signals(pattern.x))
         read = self._read(activities)
         if not self.readout:
-            return read[..., -self.outputs :], last
-        return tap(jnp.vectorize(lambda z: affine(params[1], z), signature="(n)->(m)")(read)), last
+            return read[..., -self.outputs :], activities
+        read_out = functools.partial(affine, params[1])
+        return tap((jax.vmap(read_out) if self.sequential else read_out)(read)), activities
 
     def forward(self, params: list[Layer], pattern: Pattern, tap: Tap) -> Array:
         """The output for one pattern."""
-        return self._run(params, pattern, tap)[0]
+        return self.run(params, pattern, tap)[0]
 
     def resume(
         self, params: list[Layer], x: ArrayLike, activity: Array | None = None
@@ -112,7 +138,12 @@ class Recurrent(BuiltIn):
         x = x.reshape(self.arrange(x.shape))
         if x.ndim != self.ndim:
             raise ValueError(f"resume takes one pattern, not {x.shape}; map it with jax.vmap")
-        return self._run(params, Pattern(x, activity=activity), Tap())
+        if activity is not None:
+            activity = jnp.asarray(activity, x.dtype)
+            if activity.shape != (self.neurons,):
+                raise ValueError(f"activity must have shape {(self.neurons,)}: {activity.shape}")
+        output, activities = self.run(params, Pattern(x, activity=activity))
+        return output, activities[-1]
 
     def layer_inputs(self, pattern: Pattern, trace: Trace) -> list[Array]:
         """The last activity and the input at each tick, then the activity that is read out."""

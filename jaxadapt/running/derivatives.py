@@ -61,7 +61,7 @@ class Stationarity(NamedTuple):
 
 
 @full_precision()
-def stationarity(objective: Any, params: Tree, *data_and_loss: Any) -> Stationarity:
+def stationarity(objective: Any, params: Tree, *args: Any, **options: Any) -> Stationarity:
     """Check a point: ``stationarity(f, params)``, or ``stationarity(net, params, x, y, loss)``.
 
     A zero gradient and a positive diagonal do not prove a minimum. Here both hold at a saddle:
@@ -80,9 +80,9 @@ def stationarity(objective: Any, params: Tree, *data_and_loss: Any) -> Stationar
         return partition.merge(cast_like(unravel(vector, free), free), fixed)
 
     def by_hand(vector: Array) -> Array:
-        return ravel(gradients(objective, whole(vector), *data_and_loss))
+        return ravel(gradients(objective, whole(vector), *args, **options))
 
-    automatic = jax.grad(lambda vector: objective(whole(vector), *data_and_loss))
+    automatic = jax.grad(lambda vector: objective(whole(vector), *args, **options))
     gradient, column = jax.linearize(
         by_hand if isinstance(objective, Network) else automatic, ravel(free)
     )
