@@ -31,8 +31,10 @@ def record(cls: type[T]) -> type[T]:
 
 
 def is_array(leaf: Any) -> bool:
-    """Whether a leaf is an array, or stands for one."""
-    return isinstance(leaf, Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+    """Whether a leaf is an array of numbers, or stands for one."""
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "OSUTMm"  # Objects, text and times.
+    return isinstance(leaf, Array | jax.ShapeDtypeStruct)
 
 
 def is_traced(tree: Tree) -> bool:
@@ -40,13 +42,28 @@ def is_traced(tree: Tree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def canonical(leaf: Any) -> Any:
+def check_integers_fit(array: Any, dtype: Any, name: str) -> None:
+    """Refuse known integers that a cast to ``dtype`` would wrap round."""
+    if isinstance(array, np.ndarray) and array.size and jnp.issubdtype(dtype, jnp.integer):
+        limits = np.iinfo(dtype)
+        if int(array.min()) < limits.min or int(array.max()) > limits.max:
+            raise ValueError(
+                f"an integer in {name} is too large for {limits.dtype}; use jax.enable_x64, or "
+                "cast it to float"
+            )
+
+
+def canonical(leaf: Any, name: str = "the arguments") -> Any:
     """A number or an array with the dtype that JAX would give it, without going to a device."""
     if isinstance(leaf, Array):
         return leaf.astype(leaf.dtype) if jax.typeof(leaf).weak_type else leaf
     leaf = np.asarray(leaf)
+    dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+    if dtype == leaf.dtype:
+        return leaf
+    check_integers_fit(leaf, dtype, name)
     with np.errstate(over="ignore"):
-        return leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype), copy=False)
+        return leaf.astype(dtype)
 
 
 def shapes(tree: Tree) -> Tree:
@@ -198,4 +215,6 @@ class Partition:
 def _role(leaf: Any, wanted: bool) -> Role:
     if is_array(leaf):
         return Role.FREE if wanted and jnp.issubdtype(leaf.dtype, jnp.floating) else Role.FIXED
-    return Role.FREE if wanted and isinstance(leaf, float) else Role.STATIC
+    convertible = isinstance(leaf, float) or hasattr(leaf, "__array__")  # Such as a pandas Series.
+    floating = convertible and np.asarray(leaf).dtype.kind == "f"
+    return Role.FREE if wanted and floating else Role.STATIC

@@ -11,7 +11,7 @@ from jax import Array
 from jaxadapt.losses import Loss, LossFunction, cross_entropy
 from jaxadapt.methods.batch import Rows
 from jaxadapt.networks.base import Network, Pattern
-from jaxadapt.trees import canonical, is_traced
+from jaxadapt.trees import canonical, check_integers_fit, is_traced, working_dtype
 
 
 class Checks:
@@ -33,7 +33,10 @@ class Checks:
     def finite(self, array: Any, name: str) -> None:
         """Require finite values."""
         if jnp.issubdtype(array.dtype, jnp.floating):
-            message = f"{name} has NaN or inf in row {{row}}; drop the row or fill the value in"
+            message = (
+                f"{name} has NaN or inf in row {{row}}, or a number too large for {array.dtype}; "
+                "drop the row or fill the value in"
+            )
             self.rows(array, lambda xp, values: xp.isfinite(values), message)
 
 
@@ -48,6 +51,7 @@ def as_array(value: Any, name: str) -> Any:
             array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
             if array.dtype == object:
                 array = array.astype(float) if not hasattr(value, "isna") else _without_na(value)
+            array = cast(array, array.dtype.newbyteorder("="))
         except (TypeError, ValueError) as error:
             raise TypeError(f"{name} must be a dense array of numbers: {error}") from None
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool)):
@@ -63,9 +67,12 @@ def _without_na(frame: Any) -> np.ndarray:
 
 
 def cast(array: Any, dtype: Any) -> Any:
-    """The array in a dtype. A value too large for it becomes inf, which the checks then find."""
+    """The array in a dtype. A float too large for it becomes inf, which the checks then find."""
+    if array.dtype == dtype:
+        return array
+    check_integers_fit(array, dtype, "the data")
     with np.errstate(over="ignore"):
-        return array if array.dtype == dtype else array.astype(dtype)
+        return array.astype(dtype)
 
 
 def patterns(net: Network, x: Any, name: str) -> Any:
@@ -73,7 +80,8 @@ def patterns(net: Network, x: Any, name: str) -> Any:
     x = as_array(x, name)
     if not x.ndim or not x.size:
         raise ValueError(f"{name} has no rows: its shape is {x.shape}")
-    x = x.reshape(net.arrange(x.shape))
+    shape = net.arrange(x.shape)
+    x = x.reshape((1, 1) if x.shape == (1,) and net.ndim == 1 else shape)  # One pattern, one input.
     if x.ndim != net.ndim + 1:
         raise ValueError(
             f"{name} has shape {x.shape}, but it needs {net.ndim + 1} axes: one of patterns, then "
@@ -90,9 +98,9 @@ def make_rows(
     if y.shape[:1] != x.shape[:1]:
         raise ValueError(f"{name} has shape {y.shape}, but there are {len(x)} patterns")
     if jnp.issubdtype(y.dtype, jnp.floating):
-        y = cast(y, x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else output.dtype)
+        y = cast(y, working_dtype([x, output]))
     checks.finite(y, name)
-    y = _targets(y, loss, output, checks, name) if isinstance(loss, Loss) else canonical(y)
+    y = _targets(y, loss, output, checks, name) if isinstance(loss, Loss) else canonical(y, name)
     return Rows(Pattern(x), y, None if weights is None else _weights(weights, len(x), checks))
 
 
@@ -111,7 +119,7 @@ def _targets(y: Any, loss: Loss, output: Any, checks: Checks, name: str) -> Any:
             f"{name} has shape {y.shape}, but the network's outputs have the shape "
             f"{(len(y), *output.shape)}{hint}"
         )
-    y = cast(y, jax.dtypes.canonicalize_dtype(float) if labelled else output.dtype)
+    y = cast(y, jax.dtypes.canonicalize_dtype(float) if labelled else working_dtype([output]))
     y = y.reshape(len(y), *(output.shape[:-1] if labelled else output.shape))
     if labelled:
         checks.rows(

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
 
 from jaxadapt.losses import LossFunction, squared_error
@@ -11,14 +10,14 @@ from jaxadapt.methods.base import Method
 from jaxadapt.methods.batch import Rows
 from jaxadapt.methods.neuron_search import neuron_search
 from jaxadapt.networks.base import Network, whole_number
-from jaxadapt.running import data, driver, models, scaling
+from jaxadapt.running import data, driver, models
 from jaxadapt.running.data import Checks
 from jaxadapt.running.models import Blank, Trainable
 from jaxadapt.running.options import Metrics, Path, check_method, check_options, snapshot_metrics
 from jaxadapt.running.result import Result
-from jaxadapt.running.scaling import Scaling
+from jaxadapt.running.scaling import Scaling, choose_scaling
 from jaxadapt.running.training import Training
-from jaxadapt.trees import Tree, is_array, is_traced
+from jaxadapt.trees import Tree, is_array
 
 
 @driver.full_precision()
@@ -83,16 +82,13 @@ def fit(
     one = jax.tree.map(lambda v: v[0] if is_array(v) else v, params) if for_each else params
     blank = models.blank(net, loss, one, trainable, raw)
 
-    checks = Checks()
+    checks, y = Checks(), data.as_array(y, "y")
     rows = models.rows_for(blank, _on_device(raw, blank), y, sample_weight, checks)
-    coordinates = Scaling()
-    if np.issubdtype(blank.x_dtype, np.floating):
-        columns = scaling.measure(rows.patterns.x, rows.weights)
-        if is_traced(columns) or not np.isfinite(columns).all():  # Only then look at each row.
-            checks.finite(rows.patterns.x, "x")
-        if method.standardises:
-            scaling.check_resolution(raw, columns, "x")
-            coordinates = scaling.choose_scaling(blank.model, rows, columns)
+    if method.standardises:
+        coordinates = choose_scaling(blank.model, rows, raw, y, checks)
+    else:
+        coordinates = Scaling()
+        checks.finite(rows.patterns.x, "x")
     held_out = None if validation is None else _validation(blank, validation, checks)
 
     partition = blank.model.partition

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxadapt import noise
@@ -24,9 +23,10 @@ from jaxadapt.running.result import Result
 from jaxadapt.running.space import KEY, Context, Space, make_space
 from jaxadapt.running.task import Parts, Start, Task
 from jaxadapt.tracing.snapshot import Snapshot, snapshot
-from jaxadapt.trees import Partition, Tree, canonical, is_array, record, static, working_dtype
+from jaxadapt.trees import Partition, Tree, is_array, record, static, working_dtype
 
 _SCORE_KEYS, _GLANCE_KEYS = 256, 16
+_MARGIN = 3  # Standard errors.
 
 
 @record
@@ -77,19 +77,30 @@ class Objective(Task):
             scale=self.space.step_scale,
         )
 
-    def _mean(self, parts: Parts, key: Array, count: int) -> Array:
-        def add(total: Array, index: Array) -> tuple[Array, None]:
-            return total + self.function(parts, noise.derive(key, index)) / count, None
+    def _sample(self, parts: Parts, key: Array, count: int) -> tuple[Array, Array]:
+        """The mean over ``count`` keys and its standard error, by Welford's updates."""
 
-        return lax.scan(add, jnp.zeros((), working_dtype(parts[0])), jnp.arange(count))[0]
+        def add(totals: tuple[Array, Array], number: Array) -> tuple[tuple[Array, Array], None]:
+            (mean, squares), value = totals, self.function(parts, noise.derive(key, number))
+            moved = mean + (value - mean) / (number + 1).astype(mean.dtype)
+            return (moved, squares + (value - mean) * (value - moved)), None
+
+        zero = jnp.zeros((), working_dtype(parts[0]))
+        (mean, squares), _ = lax.scan(add, (zero, zero), jnp.arange(count))
+        return mean, jnp.sqrt(squares) / count
 
     def score(self, parts: Parts, key: Array) -> Array:
         """The mean over many keys. Only a noisy objective is ever scored apart from its steps."""
-        return self._mean(parts, key, _SCORE_KEYS)
+        return self._sample(parts, key, _SCORE_KEYS)[0]
+
+    def cautious_score(self, parts: Parts, key: Array) -> Array:
+        """The target is checked again and again, so a plain mean would soon meet it by luck."""
+        mean, error = self._sample(parts, key, _SCORE_KEYS)
+        return mean + _MARGIN * error
 
     def glance(self, parts: Parts, key: Array) -> Array:
         """The mean over a few keys."""
-        return self._mean(parts, key, _GLANCE_KEYS)
+        return self._sample(parts, key, _GLANCE_KEYS)[0]
 
     def validate(self, parts: Parts, key: Array) -> Array | None:
         """A second score: the winner of the reported one would be the luckiest."""
@@ -97,15 +108,32 @@ class Objective(Task):
 
 
 def _scalar(value: Any, dtype: Any) -> Array:
-    number = is_array(value) or isinstance(value, int | float)
-    if not number or np.shape(value) or jnp.iscomplexobj(value):
-        found = (
-            f"an array of shape {value.shape} and dtype {value.dtype}"
-            if number and is_array(value)
-            else repr(value)
-        )
-        raise TypeError(f"objective must return one real number, such as a sum; it gave {found}")
-    return jnp.asarray(value).astype(dtype)
+    if is_array(value) and (value.shape or jnp.iscomplexobj(value)):
+        found = f"an array of shape {value.shape} and dtype {value.dtype}"
+    elif not is_array(value) and not isinstance(value, int | float):
+        found = repr(value)
+    else:
+        return jnp.asarray(value).astype(dtype)
+    raise TypeError(f"objective must return one real number, such as a sum; it gave {found}")
+
+
+def _snapshot_feasible(feasible: Callable, partition: Partition, like: Parts) -> Snapshot:
+    """A number is refused: as a truth value, a violated constraint would pass."""
+
+    def function(parts: Parts) -> Array:
+        verdict = feasible(partition.merge(*parts))
+        if not (isinstance(verdict, bool) or (is_array(verdict) and verdict.dtype == bool)):
+            raise TypeError(f"feasible must return booleans, as g(w) >= 0 does; it gave {verdict}")
+        return jnp.all(verdict)
+
+    if not callable(feasible):
+        raise TypeError(f"feasible must be a predicate of the parameters, got {feasible!r}")
+    try:
+        return snapshot(function, like)
+    except UNTRACEABLE as error:
+        raise TypeError(
+            "feasible must be written in jax.numpy, with & and | in place of `and` and `or`"
+        ) from error
 
 
 def _snapshot_objective(
@@ -124,11 +152,11 @@ def _snapshot_objective(
         return _scalar(value, working_dtype(like[0]))
 
     try:
-        return snapshot(function, like, KEY, bound=[canonical(leaves[n]) for n in places])
+        return snapshot(function, like, KEY, bound=[leaves[n] for n in places])
     except UNTRACEABLE as error:
         raise TypeError(
-            "JAX cannot trace the objective: it calls NumPy, float() or `if` on the parameters. "
-            "Write it in jax.numpy, or drive it from Python with ja.ask_tell."
+            "JAX cannot trace the objective: it calls NumPy, float() or `if` on the parameters or "
+            "on args. Write it in jax.numpy, or drive it from Python with ja.ask_tell."
         ) from error
 
 
@@ -173,7 +201,8 @@ def minimize(
         bounds: ``(low, high)``, each a number, a pytree or ``None``. No point outside is evaluated.
         feasible: A predicate of the parameters. A trial that fails it is not evaluated.
         restarts: How many independent searches to run.
-        target: Stop a restart once its loss is at most this.
+        target: Stop a restart once its loss is at most this; if ``noisy``, by a margin of three
+            standard errors.
         patience: Stop a restart after this many steps with no progress.
         max_evaluations: The most evaluations of each restart.
         metrics: Names and functions of the parameters, for the history.
@@ -195,14 +224,7 @@ def minimize(
     )  # fmt: skip
     method = check_method(method, options.restarts, networks=False)
     space, partition, like = make_space(start, bounds, scale)
-    allowed = None
-    if feasible is not None:
-        try:
-            allowed = snapshot(lambda parts: jnp.all(feasible(partition.merge(*parts))), like)
-        except UNTRACEABLE as error:
-            raise TypeError(
-                "feasible must be written in jax.numpy, with & and | for and and or"
-            ) from error
+    allowed = None if feasible is None else _snapshot_feasible(feasible, partition, like)
     function = _snapshot_objective(objective, args, noisy, partition, like)
     task = Objective(space, function, allowed, bool(noisy))
     watched = snapshot_metrics(options.metrics, partition, like)

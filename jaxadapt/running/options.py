@@ -65,7 +65,7 @@ def check_options(
 
     if target is not None:
         target = target if is_traced(target) else np.asarray(target)
-        if target.shape or target.dtype.kind not in "fiu" or is_nan(target):
+        if target.shape or target.dtype.kind not in "fiuV" or _is_nan(target):
             raise ValueError(f"target must be one number, the loss to stop at; got {target}")
         target = canonical(target.astype(float))
     metrics = {} if metrics is None else metrics
@@ -91,7 +91,7 @@ def check_options(
     )
 
 
-def is_nan(value: Any) -> bool:
+def _is_nan(value: Any) -> bool:
     """Whether a value is known to hold a NaN."""
     return not is_traced(value) and bool(np.isnan(value).any())
 
@@ -102,13 +102,16 @@ def check_method(method: Any, restarts: int = 1, *, networks: bool = True) -> Me
         raise TypeError(f"method must be made by a call such as ja.weight_search(); got {method!r}")
     if not networks and not method.monotone:
         raise TypeError("method trains networks: use it in ja.fit, or pass ja.weight_search()")
+    method = jax.tree.map(canonical, method)
     for path, leaf in jax.tree.leaves_with_path(method):
+        if not is_traced(leaf) and not np.isfinite(leaf).all():
+            raise ValueError(f"method{jax.tree_util.keystr(path)} is too large for {leaf.dtype}")
         if np.shape(leaf) not in ((), (restarts,)):
             raise ValueError(
                 f"method{jax.tree_util.keystr(path)} has {len(leaf)} values for {restarts} "
                 f"restart(s); give one value, or one for each restart"
             )
-    return jax.tree.map(canonical, method)
+    return method
 
 
 def check_partition(partition: Partition, argument: str) -> None:
@@ -127,6 +130,7 @@ UNTRACEABLE = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
 )
 """What JAX raises when a function needs the value of its argument."""
 
@@ -135,10 +139,14 @@ def snapshot_metrics(metrics: Metrics, partition: Partition, parts: Tree) -> dic
     """Each metric as a function of the parameters' two parts."""
 
     def take(name: str) -> Snapshot:
+        def metric(parts: Tree) -> Array:
+            value = metrics[name](partition.merge(*parts))
+            if value is None or isinstance(value, Mapping):
+                raise TypeError(f"metrics[{name!r}] must return a number or an array, not {value}")
+            return jnp.asarray(value)
+
         try:
-            return snapshot(
-                lambda parts: jnp.asarray(metrics[name](partition.merge(*parts))), parts
-            )
+            return snapshot(metric, parts)
         except UNTRACEABLE as error:
             raise TypeError(
                 f"metrics[{name!r}] must be written in jax.numpy, with no float() or NumPy call"

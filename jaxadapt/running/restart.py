@@ -101,6 +101,7 @@ class Job:
         dtype = jax.tree.leaves(start.point)[0].dtype
         unknown = jnp.full((), jnp.inf, dtype)
         bad_settings = [~jnp.all(jnp.isfinite(x) & (x >= 0)) for x in jax.tree.leaves(method)]
+        bad_settings += [] if self.target is None else [jnp.isnan(self.target)]
         invalid = functools.reduce(jnp.logical_or, bad_settings, start.faults.any())
         run = Run(
             seed,
@@ -172,7 +173,8 @@ class Job:
 
         def confirm(_: tuple[Array, Array]) -> tuple[Array, Array]:
             key = noise.derive(self._key(run.seed, Stream.CONFIRM), steps)
-            return jnp.bool(False), self._meets_target(self.task.score(self._parts(run), key))
+            loss = self.task.cautious_score(self._parts(run), key)
+            return jnp.bool(False), self._meets_target(loss)
 
         # Mapped over restarts, a cond would always run; this loop runs only if one of them is due.
         _, met = lax.while_loop(lambda carry: carry[0], confirm, (due, jnp.bool(False)))
@@ -225,7 +227,7 @@ class Job:
             parts = select(latest, parts, kept)
             loss = self.task.score(parts, key)
         if self.target is not None:
-            watch = watch.stop(self._meets_target(loss), Status.TARGET)
+            watch = watch.succeed(self._meets_target(loss))
         ranking = self.task.validate(parts, self._judge_key())
         invalid = watch.status == np.int32(Status.INVALID)
         loss, ranking = (

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxadapt.losses import squared_error
 from jaxadapt.methods.batch import Model, Rows
 from jaxadapt.networks.base import BuiltIn, Layer
+from jaxadapt.running.data import Checks
 from jaxadapt.trees import is_traced
 
 _SAMPLE = 64
+_BLOCK = 2**16  # Numbers that stay in the cache between their two sums.
 
 
 class Columns(NamedTuple):
@@ -24,29 +26,33 @@ class Columns(NamedTuple):
     mean: Any
     deviation: Any
 
+    @property
+    def varies(self) -> Any:
+        """For each column, whether it varies by more than rounding."""
+        return self.deviation > 4 * np.finfo(self.mean.dtype).eps * abs(self.mean)
+
 
 @jax.jit
 def _measure(values: Array, weights: Array | None) -> Columns:
     """One pass over the data, about a rough centre and size that keep the squares accurate."""
-    count, width = len(values), values.shape[-1]
-    table = values.reshape(count, -1, width)
-    weights = jnp.ones(count, values.dtype) if weights is None else weights.astype(values.dtype)
-    rows = np.linspace(0, count - 1, min(count, _SAMPLE)).astype(np.int32)
-    centre = table[jnp.argmax(weights), 0]
-    size = jnp.max(
-        abs(table[rows] - centre[None, None])
-        * (weights[rows, None, None] > 0).astype(values.dtype),
-        (0, 1),
-    )
-    size = jnp.where(size > 0, size, jnp.maximum(size.max(), jnp.where(size.max() > 0, 0, 1)))
+    table = values.reshape(-1, values.shape[-1])
+    count, width = table.shape
+    weights = jnp.ones(len(values), values.dtype) if weights is None else weights
+    roots = jnp.repeat(jnp.sqrt(weights).astype(values.dtype), count // len(values))
+    centre = table[jnp.argmax(roots)]
+    sample = np.linspace(0, count - 1, min(count, _SAMPLE)).astype(np.int32)
+    size = jnp.where(roots[sample, None] > 0, abs(table[sample] - centre[None]), 0).max(0)
+    size = jnp.where(size > 0, size, jnp.where(size.max() > 0, size.max(), 1))
+    length = min(count, max(1, _BLOCK // width))
 
-    def add(totals: Array, row: tuple[Array, Array]) -> tuple[Array, None]:
-        offset = (row[0] - centre[None]) / size[None]
-        return totals + jnp.stack([offset, offset * offset]).mean(1) * row[1], None
+    def sums(first: Array) -> Array:
+        start = jnp.minimum(first, count - length)  # The last block overlaps the one before it.
+        rows, root = (lax.dynamic_slice_in_dim(x, start, length) for x in (table, roots))
+        root = jnp.where(start + jnp.arange(length, dtype=np.int32) >= first, root, 0)
+        offsets = (rows - centre[None]) * root[:, None] * (1 / size)[None]
+        return jnp.stack([root @ offsets, jnp.ones_like(root) @ jnp.square(offsets)])
 
-    first, second = (
-        jax.lax.scan(add, jnp.zeros((2, width), values.dtype), (table, weights))[0] / count
-    )
+    first, second = lax.map(sums, np.arange(0, count, length, dtype=np.int32)).sum(0) / count
     return Columns(centre + size * first, size * jnp.sqrt(jnp.maximum(second - first * first, 0)))
 
 
@@ -55,6 +61,38 @@ def measure(values: Any, weights: Any) -> Columns:
     with jax.ensure_compile_time_eval():
         columns = _measure(values, weights)
     return columns if is_traced(columns) else Columns(*map(np.asarray, columns))
+
+
+def _examine(raw: Any, values: Any, weights: Any, checks: Checks, name: str) -> Columns:
+    """Measure ``values``, and refuse them if casting them from ``raw`` has lost what they say."""
+    columns = measure(values, weights)
+    if is_traced(columns):
+        checks.finite(values, name)
+    elif not np.isfinite(columns).all():  # Only then look at each row.
+        checks.finite(values, name)
+        raise ValueError(
+            f"{name} has values too far apart for {values.dtype} in column "
+            f"{np.isfinite(columns).all(0).argmin()}; look for a marker of missing values"
+        )
+    else:
+        _check_resolution(raw, weights, columns, name)
+    return columns
+
+
+def _check_resolution(raw: Any, weights: Any, columns: Columns, name: str) -> None:
+    """Refuse a column whose variation is lost in the rounding of its mean."""
+    dtype = columns.mean.dtype
+    if raw.dtype == dtype and columns.varies.any():  # Then the others are constants with noise.
+        return
+    blurred = columns.deviation < 64 * np.finfo(dtype).eps * abs(columns.mean)
+    counted = slice(None) if weights is None else np.asarray(weights) > 0
+    for column in np.flatnonzero(blurred):
+        exact = np.asarray(raw).reshape(len(raw), -1, len(blurred))[counted, :, column]
+        if np.ptp(exact.astype(float)) > 1e-13 * abs(columns.mean[column]):
+            raise ValueError(
+                f"{name} varies too little about its mean of {columns.mean[column]:.3g} in column "
+                f"{column} for {dtype}; subtract the mean, or use jax.enable_x64"
+            )
 
 
 class Affine(NamedTuple):
@@ -72,10 +110,9 @@ class Affine(NamedTuple):
 def _affine(columns: Columns, *, one_scale: bool, centred: bool) -> Affine | None:
     """``None`` if the data are known to be fine as they are."""
     xp: Any = jnp if is_traced(columns) else np
-    mean, deviation = columns
-    varies = deviation > 4 * np.finfo(mean.dtype).eps * abs(mean)
-    largest = xp.where(varies, deviation, 0).max()
-    largest = xp.where(largest > 0, largest, 1)
+    mean, varies = columns.mean, columns.varies
+    deviation = xp.where(varies, columns.deviation, 0)
+    largest = xp.where(varies.any(), deviation.max(), 1)
     overall = largest * xp.sqrt(xp.mean(xp.square(deviation / largest)))
     fine = (overall >= 0.5) & (overall <= 2) & (abs(mean).max() <= 1)
     if xp is np and fine:
@@ -131,28 +168,19 @@ class Scaling(NamedTuple):
         return params
 
 
-def choose_scaling(model: Model, rows: Rows, inputs: Columns) -> Scaling:
-    """Standardise what needs it, where the network can take the change into its weights."""
-    net = model.net
-    if not isinstance(net, BuiltIn):
-        return Scaling()
-    x = y = None
-    if net.first_input_row is not None:
+def choose_scaling(model: Model, rows: Rows, raw_x: Any, raw_y: Any, checks: Checks) -> Scaling:
+    """Standardise what needs it, where the network can take the change into its weights.
+
+    The same pass over the inputs checks that they are finite.
+    """
+    net, x, y = model.net, None, None
+    if isinstance(net, BuiltIn) and net.first_input_row is not None:
+        columns = _examine(raw_x, rows.patterns.x, rows.weights, checks, "x")
         # Centring is folded into the first bias, so that must be free to change.
-        x = _affine(inputs, one_scale=False, centred=model.partition.like[0]["b"] is not None)
-    if model.loss == squared_error and net.has_linear_output:
-        y = _affine(measure(rows.targets, rows.weights), one_scale=True, centred=True)
+        x = _affine(columns, one_scale=False, centred=model.partition.like[0]["b"] is not None)
+    else:
+        checks.finite(rows.patterns.x, "x")
+    if isinstance(net, BuiltIn) and model.loss == squared_error and net.has_linear_output:
+        columns = _examine(raw_y, rows.targets, rows.weights, checks, "y")
+        y = _affine(columns, one_scale=True, centred=True)
     return Scaling(x, y)
-
-
-def check_resolution(raw: Any, columns: Columns, name: str) -> None:
-    """Refuse a column whose variation rounding to the working precision has wiped out."""
-    if is_traced(columns) or raw.dtype == columns.mean.dtype:
-        return
-    blurred = columns.deviation < 64 * np.finfo(columns.mean.dtype).eps * abs(columns.mean)
-    for column in np.flatnonzero(blurred):
-        if np.asarray(raw[..., column], float).std() > 1e-13 * abs(columns.mean[column]):
-            raise ValueError(
-                f"{name} varies too little about its mean of {columns.mean[column]:.3g} in column "
-                f"{column} for {columns.mean.dtype}; subtract the mean, or use jax.enable_x64"
-            )

@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxadapt.running.data import cast
 from jaxadapt.running.options import check_partition
 from jaxadapt.running.task import Parts, Start
 from jaxadapt.tracing.snapshot import Snapshot, snapshot
 from jaxadapt.trees import (
     Partition,
     Tree,
-    cast_like,
     is_traced,
     ravel,
     record,
@@ -155,7 +155,15 @@ class Space:
             first, start = context.anchor
             vector = jnp.where(vector == first, start, self.box.fold(vector, self._unit))
         like = self.outline.like
-        return cast_like(unravel(vector, like), like), context.fixed
+        return jax.tree.map(_narrow, unravel(vector, like), like), context.fixed
+
+
+def _narrow(values: Array, like: jax.ShapeDtypeStruct) -> Array:
+    """Cast to a leaf's dtype, without overflow."""
+    if values.dtype == like.dtype:
+        return values
+    largest = float(jnp.finfo(like.dtype).max)
+    return jnp.clip(values, -largest, largest).astype(like.dtype)
 
 
 def make_space(
@@ -185,7 +193,7 @@ def make_space(
         box = Box(*_inwards(low, high, partition))
     dtype = working_dtype(partition.like)
     if scale is not None:
-        scale = _vector(scale, partition, "scale", 1.0).astype(dtype)
+        scale = cast(_vector(scale, partition, "scale", 1.0), dtype)
     return Space(initial, box, scale, partition.without_objects()), partition, like
 
 
@@ -207,23 +215,21 @@ def _vector(values: Tree, partition: Partition, argument: str, default: float) -
 
 def _inwards(low: Any, high: Any, partition: Partition) -> tuple[Any, Any]:
     """Round bounds to each leaf's dtype, never outwards, so that a cast point stays inside."""
+    xp: Any = jnp if is_traced((low, high)) else np
     dtype = working_dtype(partition.like)
-    if is_traced((low, high)):
-        return low.astype(dtype), high.astype(dtype)
     ends = np.cumsum([like.size for like in partition.free_shapes])[:-1]
 
-    def rounded(side: np.ndarray, inwards: float) -> np.ndarray:
+    def upwards(side: Any) -> Any:
         pieces = []
-        for exact, like in zip(np.split(side, ends), partition.free_shapes, strict=True):
+        for exact, like in zip(xp.split(side, ends), partition.free_shapes, strict=True):
             near = exact.astype(like.dtype)
-            outside = np.sign(inwards) * (near.astype(float) - exact) < 0
-            nudged = np.nextafter(near, np.array(inwards, like.dtype))
-            pieces.append(np.where(outside, nudged, near).astype(dtype))
-        return np.concatenate(pieces)
+            above = xp.nextafter(near, xp.asarray(np.inf, like.dtype))
+            pieces.append(xp.where(near.astype(exact.dtype) < exact, above, near).astype(dtype))
+        rounded, tiny = xp.concatenate(pieces), np.finfo(dtype).tiny
+        return xp.where((rounded > 0) & (rounded < tiny), tiny, rounded)  # XLA reads these as zero.
 
-    with np.errstate(over="ignore", invalid="ignore"):
-        inner_low, inner_high = rounded(low, np.inf), rounded(high, -np.inf)
+    with np.errstate(all="ignore"):
+        inner_low, inner_high = upwards(low), -upwards(-high)
     # Between equal bounds there may be no number of the dtype at all.
-    return np.where(low <= high, np.minimum(inner_low, inner_high), np.inf), np.where(
-        low <= high, inner_high, -np.inf
-    )
+    inner_low = xp.where(low <= high, xp.minimum(inner_low, inner_high), np.inf)
+    return inner_low, xp.where(low <= high, inner_high, -np.inf)

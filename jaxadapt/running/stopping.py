@@ -58,6 +58,20 @@ class Watch(NamedTuple):
         ended = jnp.where(self.running & condition, np.int32(status), self.status)
         return self._replace(status=ended)
 
+    @property
+    def _is_quiet(self) -> Array:
+        """Whether the restart has neither reached the target nor broken down."""
+        ran_out = self.status == np.int32(Status.BUDGET)
+        return self.running | ran_out | (self.status == np.int32(Status.STALLED))
+
+    def _rename(self, condition: Array, status: Status) -> "Watch":
+        renamed = jnp.where(self._is_quiet & condition, np.int32(status), self.status)
+        return self._replace(status=renamed)
+
+    def succeed(self, met: Array) -> "Watch":
+        """The final loss may meet the target though another rule stopped the restart."""
+        return self._rename(met, Status.TARGET)
+
     def note(self, loss: Array) -> "Watch":
         """Record progress, if the loss has fallen by more than rounding."""
         outcome = judge(self.best, loss)
@@ -79,10 +93,9 @@ class Watch(NamedTuple):
     def label(self, loss: Array, exact: bool) -> Array:
         """The status at the end. Only an ``exact`` loss, known at every step, can show a stall."""
         idle = self.steps - self.improved_at >= jnp.maximum(self.steps // 4, _FEWEST_IDLE_STEPS)
-        status = self.stop(idle & exact, Status.STALLED).stop(jnp.bool(True), Status.BUDGET).status
-        quiet = (status == np.int32(Status.STALLED)) | (status == np.int32(Status.BUDGET))
-        status = jnp.where(quiet & self.is_flat & (self.steps > 0), np.int32(Status.FLAT), status)
-        return jnp.where(quiet & ~jnp.isfinite(loss), np.int32(Status.DIVERGED), status)
+        watch = self.stop(idle & exact, Status.STALLED).stop(jnp.bool(True), Status.BUDGET)
+        watch = watch._rename(~jnp.isfinite(loss), Status.DIVERGED)
+        return watch._rename(self.is_flat & (self.steps > 0), Status.FLAT).status
 
 
 def begin(loss: Array) -> Watch:

@@ -58,6 +58,10 @@ class Task(abc.ABC):
     def score(self, parts: Parts, key: Array) -> Array:
         """The true loss: on all the data, or on many fresh keys."""
 
+    def cautious_score(self, parts: Parts, key: Array) -> Array:
+        """What must meet the target: the score, plus a margin if luck has a part in it."""
+        return self.score(parts, key)
+
     def glance(self, parts: Parts, key: Array) -> Array:
         """The loss for the history: the score, or a cheaper estimate of it."""
         return self.score(parts, key)

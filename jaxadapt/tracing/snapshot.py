@@ -16,9 +16,9 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from jaxadapt.trees import Tree, record, static
+from jaxadapt.trees import Tree, canonical, record, static
 
-_ADDRESS = re.compile(r"0x[0-9a-f]+")
+_ADDRESS = re.compile(r"\b0x[0-9a-fA-F]+")
 _TRUSTED = ("jaxadapt", "jax", "optax")
 
 
@@ -110,12 +110,15 @@ class Snapshot:
 
 
 def snapshot(function: Callable, *examples: Tree, bound: list[Any] | None = None) -> Snapshot:
-    """Trace ``function(*examples)``, or ``function(bound, *examples)``."""
+    """Trace ``function(*examples)``, or ``function(bound, *examples)``.
+
+    The values in ``bound`` stay arguments, so that new ones do not compile anew.
+    """
     program, result = trace(function, *(examples if bound is None else (bound, *examples)))
     text = describe(program, constants=False)
     code = _Code(program.jaxpr, text, callbacks(program), jax.tree.structure(result))
     constants = [np.asarray(c) if isinstance(c, np.ndarray) else c for c in program.consts]
-    return Snapshot(constants, bound or [], code)
+    return Snapshot(constants, [canonical(leaf, "args") for leaf in bound or []], code)
 
 
 def holds_user_code(value: Any) -> bool:
@@ -127,5 +130,5 @@ def holds_user_code(value: Any) -> bool:
     if dataclasses.is_dataclass(value) and type(value).__module__.startswith("jaxadapt."):
         return any(holds_user_code(getattr(value, f.name)) for f in dataclasses.fields(value))
     if isinstance(value, types.FunctionType):
-        return value.__module__.partition(".")[0] not in _TRUSTED or bool(value.__closure__)
+        return str(value.__module__).partition(".")[0] not in _TRUSTED or bool(value.__closure__)
     return callable(value) or hasattr(value, "predict")
