@@ -25,7 +25,7 @@ def init(key):
 
 def move(state, force):
     """One Euler step of the cart and its pole."""
-    position, velocity, angle, spin = state
+    _, velocity, angle, spin = state
     sin, cos = jnp.sin(angle), jnp.cos(angle)
     push = (force + POLE_MASS * HALF_LENGTH * spin**2 * sin) / TOTAL_MASS
     inertia = HALF_LENGTH * (4 / 3 - POLE_MASS * cos**2 / TOTAL_MASS)

@@ -72,8 +72,8 @@ def trained_sites(batch: Batch, point: Tree) -> list[bool]:
     if found := [f"{_names(batch, leaves)} {fault}" for fault, leaves in faults.items() if leaves]:
         raise ValueError(
             f"neuron search cannot train this network: {'; '.join(found)}. Call rho = tap(rho) "
-            "just before each activation and on the output, freeze these leaves with trainable=, "
-            "or use method=ja.weight_search()."
+            "just before each activation and on the output, round weights with ja.quantise, "
+            "freeze these leaves with trainable=, or use method=ja.weight_search()."
         )
     return [bool(site.smooth) for site in sites]
 

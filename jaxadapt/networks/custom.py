@@ -105,6 +105,8 @@ def on_host(function: Callable[..., Any], *, scalar: bool = False) -> Callable[.
 
     >>> loss = ja.on_host(lambda out, y: np.median(abs(out - y), axis=-1), scalar=True)
     """
+    if not callable(function):
+        raise TypeError(f"on_host takes a function of NumPy arrays; got {function!r}")
 
     def wrapped(*arrays: Array) -> Array:
         first = arrays[0]
@@ -126,6 +128,10 @@ class _OnRows:
     def __call__(self, *arrays: Any) -> np.ndarray:
         mapped = arrays[0].shape[: arrays[0].ndim - len(self.shapes[0])]
         rows = [np.asarray(a).reshape(-1, *s) for a, s in zip(arrays, self.shapes, strict=True)]
-        return np.asarray(self.function(*rows), self.result.dtype).reshape(
-            mapped + self.result.shape
-        )
+        values = np.asarray(self.function(*rows), self.result.dtype)
+        if values.size != len(rows[0]) * self.result.size:
+            raise ValueError(
+                f"the function in on_host must keep the leading axis, and give the shape "
+                f"{(len(rows[0]), *self.result.shape)}; it gave {values.shape}"
+            )
+        return values.reshape(mapped + self.result.shape)

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import get_opaque_trace_state
 
-from jaxadapt.trees import Tree
+from jaxadapt.trees import Tree, is_array
 
 
 class Tap:
@@ -35,6 +36,7 @@ class Tap:
         reverse: bool = False,
     ) -> tuple[Tree, Tree]:
         """``jax.lax.scan`` for a ``body(carry, x)`` that calls this tap."""
+        # JAX caches a body's trace by its identity, which would hide a read of the key.
         return lax.scan(lambda *args: body(*args), carry, xs, length, reverse)
 
 
@@ -68,6 +70,8 @@ class RecordingTap(Tap):
 
     def __call__(self, pre_activation: Array) -> Array:
         """Record the pre-activation, and return it moved by its offset."""
+        if not (is_array(pre_activation) and jnp.issubdtype(pre_activation.dtype, jnp.floating)):
+            raise TypeError(f"tap takes one floating-point array at a time; got {pre_activation}")
         offset = self._next_offset()
         if offset is not None:
             pre_activation = pre_activation + offset.astype(pre_activation.dtype)

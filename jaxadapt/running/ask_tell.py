@@ -1,4 +1,8 @@
-"""`ask_tell`: weight search for objectives that JAX cannot trace."""
+"""`ask_tell`: weight search for objectives that JAX cannot trace.
+
+`rounds` holds the search. This is its host side, where the cost is that of calling compiled code:
+so one vector of words goes in, and one comes out.
+"""
 
 import functools
 from collections.abc import Callable
@@ -7,36 +11,25 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxadapt import noise, storage
-from jaxadapt.methods import weight_search as search
-from jaxadapt.methods.base import Problem
-from jaxadapt.methods.step_control import judge
-from jaxadapt.methods.weight_search import Trial, WeightSearch, comparable, weight_search
+from jaxadapt.methods.weight_search import WeightSearch, weight_search
 from jaxadapt.networks.base import whole_number
-from jaxadapt.running import stopping
+from jaxadapt.running import rounds
 from jaxadapt.running.options import check_method
-from jaxadapt.running.space import Context, Space, make_space
+from jaxadapt.running.packing import Layout, pack, unpack
+from jaxadapt.running.space import Space, make_space
 from jaxadapt.running.status import Status
-from jaxadapt.running.stopping import Watch
 from jaxadapt.tracing.snapshot import holds_user_code
-from jaxadapt.trees import Tree, is_traced, ravel, select, unravel, working_dtype
+from jaxadapt.trees import Partition, Tree, is_traced, ravel, working_dtype
 
 MAX_CANDIDATES = 2**16
-_MOST_CHANGE = 2.0  # Of the step size in one round, however many candidates fail.
 
-
-class Inner(NamedTuple):
-    """All that a round needs."""
-
-    space: Space
-    method: WeightSearch
-    context: Context
-    start: Array
-    key: Array
-    search: search.State
-    watch: Watch
+_OTHER_SEARCH = (
+    "state comes from an ask_tell with other arguments; if it was loaded from a file, pass "
+    "like=search.init(key) to ja.load"
+)
 
 
 class State(NamedTuple):
@@ -45,140 +38,51 @@ class State(NamedTuple):
     params: Tree
     """The best point so far."""
     loss: Any
-    """Its loss; inf before the first ``tell``."""
+    """Its loss; inf before the first ``tell``. If noisy, its one loss in the last round."""
     status: Any
-    """What the run would be called if it ended now."""
+    """The `Status` that the run would have if it ended now."""
     evaluations: int
+    """How many losses have been told."""
     trial: Tree
-    packed: tuple[Array, Array]
-    """The inner state's floats and integers. Each array in a call costs microseconds."""
+    """What ``ask`` gives."""
+    words: Any
+    """All that the search remembers, packed."""
 
 
 storage.register(State, "AskTellState")
 
 
-class Form(NamedTuple):
-    """The structure of a search."""
-
-    tree: Any
-    leaves: tuple[jax.ShapeDtypeStruct, ...]
-    candidates: int
-    noisy: bool
+def _reply(current: rounds.Round) -> Array:
+    """The report as floats, then the round itself."""
+    return pack((ravel(rounds.report(current)), current))[0]
 
 
-def _is_float(leaf: Any) -> bool:
-    return bool(jnp.issubdtype(leaf.dtype, jnp.floating))
-
-
-def _pack(inner: Inner) -> tuple[Array, Array]:
-    leaves = jax.tree.leaves(inner)
-    words = [jnp.ravel(x).astype(np.uint32) for x in leaves if not _is_float(x)]
-    return ravel([x for x in leaves if _is_float(x)]), jnp.concatenate(words)
-
-
-def _unpack(form: Form, packed: tuple[Array, Array]) -> Inner:
-    floats, words = (
-        iter(unravel(vector, [x for x in form.leaves if _is_float(x) == wanted]))
-        for vector, wanted in zip(packed, (True, False), strict=True)
-    )
-    return form.tree.unflatten(
-        next(floats if _is_float(x) else words).astype(x.dtype) for x in form.leaves
-    )
-
-
-def _propose(form: Form, inner: Inner) -> Trial:
-    """A round's trials, along a leading axis. The first may be the current point itself."""
-    state, time = inner.search, inner.watch.steps
-
-    def one(index: Array) -> Trial:
-        key, own = noise.derive(noise.derive(noise.wrap(inner.key), time), index), state
-        if form.candidates - form.noisy > 1 and state.mirror is not None:
-            # With no time to wait for a failure, every other trial mirrors the one before it.
-            earlier = noise.derive(noise.derive(noise.wrap(inner.key), time), index - 1)
-            due = (index - int(form.noisy)) % 2 == 1
-            own = state._replace(
-                mirror=state.mirror._replace(due=due, key=jax.random.key_data(earlier))
-            )
-        # Only a round's last unmirrored trial may follow the forecast.
-        last = index == form.noisy + (form.candidates - form.noisy - 1) // 2 * 2
-        trial = inner.method.propose(
-            key, own, jnp.where(last, time, 0) if state.trends else time, inner.space.step_scale
-        )
-        rescored = (index == 0) & (form.noisy | (time == 0))
-        return trial._replace(point=jnp.where(rescored, state.point, trial.point))
-
-    return jax.vmap(one)(jnp.arange(form.candidates, dtype=jnp.int32))
-
-
-def _report(form: Form, inner: Inner) -> tuple[Array, tuple[Array, Array]]:
-    """The loss, the status, the best point and the trials as one vector; and the packed state."""
-    flat = inner.watch.is_flat
-    best = jnp.where(flat, inner.start, inner.search.point)
-    loss = jnp.where(flat, inner.watch.best, inner.search.loss)
-    status = inner.watch.label(jnp.where(inner.watch.steps > 0, loss, 0), not form.noisy)
-    status = jnp.where(inner.watch.steps > 1, status, np.int32(Status.BUDGET))
-    points = jnp.concatenate([best[None], _propose(form, inner).point])
-    free = jax.vmap(lambda point: ravel(inner.space.parts(inner.context, point)[0]))(points)
-    return jnp.concatenate([jnp.stack([loss, status.astype(loss.dtype)]), free.ravel()]), _pack(
-        inner
-    )
-
-
-def _tell(
-    form: Form, packed: tuple[Array, Array], losses: Array
-) -> tuple[Array, tuple[Array, Array]]:
-    inner = _unpack(form, packed)
-    method, watch, losses = inner.method, inner.watch, comparable(losses.reshape(-1))
-    rescored = form.noisy | (watch.steps == 0)
-    before = inner.search._replace(loss=jnp.where(rescored, losses[0], inner.search.loss))
-    counted = (jnp.arange(form.candidates) > 0) | ~rescored
-
-    def learn(state: search.State, candidate: tuple) -> tuple[search.State, None]:
-        """Judge each trial against the point that it came from, and keep the best."""
-        trial, loss, counts = candidate
-        new = method.update(state._replace(point=before.point, loss=before.loss), trial, loss)
-        point, loss = select(
-            new.loss <= state.loss, (new.point, new.loss), (state.point, state.loss)
-        )
-        return select(counts, new._replace(point=point, loss=loss), state), None
-
-    state, _ = lax.scan(
-        learn, before, (_propose(form, inner), losses, counted), unroll=form.candidates <= 2
-    )
-    if form.candidates > 2 and state.control is not None and before.control is not None:
-        size = before.control.step_size
-        limited = jnp.clip(state.control.step_size, size / _MOST_CHANGE, size * _MOST_CHANGE)
-        state = state._replace(control=state.control._replace(step_size=limited))
-    responded = (counted & ~judge(before.loss, losses).level).any()
-    watch = watch._replace(best=jnp.where(watch.steps == 0, before.loss, watch.best))
-    watch = watch._replace(steps=watch.steps + 1, responded=watch.responded | responded)
-    watch = watch.stop(method.has_diverged(state), Status.DIVERGED)
-    watch = watch if form.noisy else watch.note(state.loss)
-    return _report(
-        form, inner._replace(search=select(watch.running, state, inner.search), watch=watch)
-    )
-
-
-def _begin(space: Space, method: WeightSearch, key: Array) -> tuple[Inner, Tree, Array]:
+def _begin(
+    key: Array, space: Space, method: WeightSearch, candidates: int, noisy: bool
+) -> tuple[Array, Layout, Tree, Array]:
+    """The first reply, the layout of a message, the leaves that are not searched, and faults."""
     start = space.start(noise.derive(key, 0))
-    problem = Problem(jnp.sum, False, 1, jnp.asarray, jnp.int32(0), scale=space.step_scale)
-    state = method.init(start.point, problem)
-    # The fixed leaves stay on the host, in the user's tree.
-    context, space = start.context._replace(fixed=None), space.without_start()
-    words = jax.random.key_data(noise.derive(key, 1))
-    return (
-        Inner(space, method, context, start.point, words, state, stopping.begin(state.loss)),
-        start.parts[1],
-        start.faults,
-    )
+    first = rounds.begin(noise.derive(key, 1), space, start, method, candidates, noisy)
+    _, layout = pack((jnp.zeros(candidates, start.point.dtype), first))
+    return _reply(first), layout, start.parts[1], start.faults
 
 
-_compiled: tuple[Callable, Callable] = jax.jit(_begin), jax.jit(_report, static_argnums=0)
+def _answer(layout: Layout, message: Array) -> Array:
+    """The reply to a message, which is the losses and then the round that they belong to."""
+    losses, current = unpack(message, layout)
+    return _reply(rounds.advance(current, losses))
 
 
-@functools.lru_cache(maxsize=32)
-def _compiled_tell(form: Form) -> Callable:
-    return jax.jit(functools.partial(_tell, form))
+def _compile_begin() -> Callable:
+    # JAX caches traces by function, and a partial is a fresh one.
+    return jax.jit(functools.partial(_begin), static_argnums=(3, 4))
+
+
+def _compile_answer(layout: Layout) -> Callable:
+    return jax.jit(functools.partial(_answer, layout))
+
+
+_SHARED = functools.cache(_compile_begin), functools.lru_cache(maxsize=32)(_compile_answer)
 
 
 class AskTell:
@@ -186,38 +90,29 @@ class AskTell:
 
     def __init__(
         self,
-        start: Tree,
+        space: Space,
+        partition: Partition,
         method: WeightSearch,
-        bounds: Any,
-        scale: Tree,
         candidates: int | None,
         noisy: bool,
     ) -> None:
-        self._space, self._partition, _ = make_space(start, bounds, scale)
-        self._method, self._candidates = method, candidates
-        self._dtype = working_dtype(self._partition.like)
-        self._begin, self._report = (_begin, _report) if holds_user_code(method) else _compiled
-        inner, _, faults = self._begin(self._space, method, noise.wrap(np.zeros(2, np.uint32)))
-        self._check(faults)
-        leaves, tree = jax.tree.flatten(inner)
-        kinds = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
-        self._form = Form(tree, kinds, candidates or 1, noisy)
-        self._sizes = tuple(
-            sum(x.size for x in kinds if _is_float(x) == kind) for kind in (True, False)
-        )
-        self._tell = (_compiled_tell.__wrapped__ if holds_user_code(method) else _compiled_tell)(
-            self._form
-        )
-
-    def _check(self, faults: Array) -> None:
-        if not is_traced(faults) and faults.any():
-            raise ValueError(self._space.fault_messages[int(faults.argmax())])
+        self._space, self._partition = space, partition
+        self._count, self._shape = candidates or 1, (candidates,) if candidates else ()
+        self._dtype = working_dtype(partition.like)
+        self._largest = float(np.finfo(self._dtype).max)
+        # A user's schedule or forecaster may read changing state, so its code is never shared.
+        begin, answer = (_compile_begin, _compile_answer) if holds_user_code(method) else _SHARED
+        self._arguments, self._begin = (space, method, self._count, noisy), begin()
+        reply, layout, _ = self._first_reply(noise.wrap(np.zeros(2, np.uint32)))
+        self._answer = answer(layout)
+        parameters = sum(leaf.size for leaf in partition.free_shapes)
+        self._report_size = (2 + (1 + self._count) * parameters) * self._dtype.itemsize // 4
+        self._words_shape = (len(reply) - self._report_size,)
 
     def init(self, key: Array) -> State:
         """The state before the first trial, which is the start."""
-        inner, fixed, faults = self._begin(self._space, self._method, noise.as_key(key))
-        self._check(faults)
-        return self._state(self._report(self._form, inner), fixed, 0)
+        reply, _, fixed = self._first_reply(noise.as_key(key))
+        return self._read(reply, fixed, 0)
 
     def ask(self, state: State) -> Tree:
         """The next point, as NumPy arrays; with ``candidates``, several along axis 0."""
@@ -225,36 +120,54 @@ class AskTell:
 
     def tell(self, state: State, loss: Any) -> State:
         """The state after hearing the loss of what `ask` gave. NaN or inf marks a failure."""
-        shape = () if self._candidates is None else (self._candidates,)
-        if not isinstance(loss, float) or shape:
-            loss = loss if is_traced(loss) else np.asarray(loss)
-            if loss.shape != shape or loss.dtype.kind not in "fiubV":
-                wanted = f"{shape[0]} numbers, one for each candidate" if shape else "one number"
-                raise TypeError(f"loss must be {wanted}; got {loss!r}")
-            with np.errstate(over="ignore"):
-                loss = loss.astype(self._dtype)
-        else:
-            loss = self._dtype.type(
-                loss if abs(loss) <= np.finfo(self._dtype).max.item() else np.inf
-            )
-        if tuple(map(len, state.packed)) != self._sizes:
-            raise ValueError("state comes from an ask_tell with another start, method or bounds")
-        fixed = self._partition.split(state.params)[1] if self._partition.has_fixed else None
-        return self._state(
-            self._tell(state.packed, loss), fixed, state.evaluations + self._form.candidates
-        )
+        if not isinstance(state, State):
+            raise TypeError(f"tell takes the state and then the loss; got {type(state).__name__}")
+        if state.words.shape != self._words_shape:
+            raise ValueError(_OTHER_SEARCH)
+        parts = self._losses(loss).view(np.uint32), state.words
+        on_host = isinstance(parts[0], np.ndarray) and isinstance(parts[1], np.ndarray)
+        reply = self._answer(np.concatenate(parts) if on_host else jnp.concatenate(parts))
+        return self._read(reply, self._fixed(state), state.evaluations + self._count)
 
-    def _state(self, outcome: Any, fixed: Tree, evaluations: int) -> State:
-        report, packed = outcome
-        traced = isinstance(report, jax.core.Tracer)
-        report = report if traced else np.array(report)
-        points = report[2:].reshape(1 + self._form.candidates, -1)
-        params, trial = (
-            self._partition.from_vectors(vectors, fixed)
-            for vectors in (points[0], points[1] if self._candidates is None else points[1:])
+    def _first_reply(self, key: Array) -> tuple[Array, Layout, Tree]:
+        reply, layout, fixed, faults = self._begin(key, *self._arguments)
+        if not is_traced(faults) and np.asarray(faults).any():
+            raise ValueError(self._space.fault_messages[np.asarray(faults).argmax()])
+        return reply, layout, fixed
+
+    def _losses(self, loss: Any) -> Any:
+        """A vector of the working dtype. What overflows it is a failure."""
+        if isinstance(loss, float | np.float32) and not self._shape:  # The usual case, made quick.
+            return np.array([loss if abs(float(loss)) <= self._largest else np.inf], self._dtype)
+        losses = jnp.asarray(loss) if is_traced(loss) else np.asarray(loss)
+        if losses.shape != self._shape or losses.dtype.kind not in "fiubV":
+            wanted = f"{self._count} numbers, one a candidate" if self._shape else "one number"
+            raise TypeError(f"loss must be {wanted}; got {loss!r}")
+        with np.errstate(over="ignore"):
+            return losses.astype(self._dtype).reshape(-1)
+
+    def _fixed(self, state: State) -> Tree:
+        """The arrays that are not searched, which travel in ``state.params``."""
+        if not self._partition.has_fixed:
+            return None
+        try:
+            return self._partition.split(state.params)[1]
+        except ValueError:
+            raise ValueError(_OTHER_SEARCH) from None
+
+    def _read(self, reply: Any, fixed: Tree, evaluations: int) -> State:
+        traced = isinstance(reply, jax.core.Tracer)
+        reply = reply if traced else np.array(reply)
+        report = reply[: self._report_size].view(self._dtype)
+        points = report[2:].reshape(1 + self._count, -1)
+        return State(
+            self._partition.from_vectors(points[0], fixed),
+            report[0],
+            report[1].astype(np.int32) if traced else Status(int(report[1])),
+            evaluations,
+            self._partition.from_vectors(points[1:] if self._shape else points[1], fixed),
+            reply[self._report_size :],
         )
-        status = report[1].astype(np.int32) if traced else Status(int(report[1]))
-        return State(params, report[0], status, evaluations, trial, packed)
 
 
 def ask_tell(
@@ -293,4 +206,5 @@ def ask_tell(
         candidates = whole_number(
             2 if candidates is None else candidates, "candidates", 1 + bool(noisy), MAX_CANDIDATES
         )
-    return AskTell(start, checked, bounds, scale, candidates, bool(noisy))
+    space, partition, _ = make_space(start, bounds, scale)
+    return AskTell(space, partition, checked, candidates, bool(noisy))

@@ -1,11 +1,10 @@
 """From a user's network, loss and parameters to a `Model`."""
 
 import functools
-import re
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -14,15 +13,12 @@ from jaxadapt.methods.batch import Model, Rows
 from jaxadapt.networks.base import BuiltIn, Network, Pattern
 from jaxadapt.networks.taps import Tap
 from jaxadapt.running import data
-from jaxadapt.running.options import UNTRACEABLE, check_partition
+from jaxadapt.running.options import UNTRACEABLE
 from jaxadapt.running.space import KEY
 from jaxadapt.running.task import Parts
+from jaxadapt.running.trainable import BATCH_NORM_ADVICE, Trainable, partition_of
 from jaxadapt.tracing import dataflow, snapshot
-from jaxadapt.trees import Partition, Tree, is_array, shapes, spread
-
-Trainable = Tree | Callable[[str], bool]
-
-_RUNNING_STATISTICS = re.compile(r"batch_stats|running_(mean|var)|moving_(mean|var)")
+from jaxadapt.trees import Tree, is_array, shapes
 
 
 class Blank(NamedTuple):
@@ -40,33 +36,6 @@ def check_network(net: Any, loss: Any) -> None:
         raise TypeError(f"net must come from ja.mlp, ja.recurrent or ja.network; got {net!r}")
     if not callable(loss):
         raise TypeError(f"loss must be a function such as ja.cross_entropy; got {loss!r}")
-
-
-def partition_of(params: Tree, trainable: Trainable) -> Partition:
-    """Free the leaves that are to be trained."""
-    items, structure = jax.tree.flatten_with_path(params)
-    if callable(trainable) and jax.tree_util.all_leaves([trainable]):
-        flags = [trainable(jax.tree_util.keystr(path)) for path, _ in items]
-    else:
-        flags = spread(True if trainable is None else trainable, structure, "trainable")
-    if not all(isinstance(flag, bool | np.bool) for flag in flags):
-        raise TypeError("trainable must give one True or False for each whole leaf")
-    # A Python float in an object, such as a dropout rate, is a setting and not a weight.
-    wanted = [
-        bool(flag)
-        and (is_array(leaf) or not path or not isinstance(path[-1], jax.tree_util.GetAttrKey))
-        for flag, (path, leaf) in zip(flags, items, strict=True)
-    ]
-    partition = Partition.of(params, wanted)
-    check_partition(partition, "params" if trainable is None else "the trainable part")
-    statistics = [name for name in partition.names if _RUNNING_STATISTICS.search(name)]
-    if statistics or re.search(r"BatchNorm\]|StateIndex|BatchStat", str(structure)):
-        raise ValueError(
-            f"the model has batch norm's running statistics {statistics or ''}, which a search "
-            "must not move, and it sees one pattern at a time. Use layer norm or group norm "
-            "instead, or freeze trained statistics with trainable=."
-        )
-    return partition
 
 
 def blank(net: Network, loss: LossFunction, params: Tree, trainable: Trainable, x: Any) -> Blank:
@@ -95,7 +64,7 @@ def _blank(
     snapshot.trace(split, KEY)
     [(partition, parts)] = found
     if params is not None and isinstance(net, BuiltIn):
-        _check_shapes(net, partition.merge(*parts))
+        _check_warm_start(net, partition.merge(*parts))
     x_dtype = net.input_dtype(parts, pattern.dtype)
     taps = []
 
@@ -111,6 +80,12 @@ def _blank(
         raise TypeError(
             "JAX cannot trace the network: write it in jax.numpy, or wrap NumPy code in ja.on_host"
         ) from error
+    except NameError as error:
+        if "unbound axis name" not in str(error):
+            raise
+        raise ValueError(
+            f"the network pools over a batch, as batch norm does. {BATCH_NORM_ADVICE}"
+        ) from error
     if not isinstance(output, jax.ShapeDtypeStruct):
         raise TypeError(f"the network's apply must return one array, not {output}")
     if net.sequential and (not output.shape or output.shape[0] <= net.warm_up):
@@ -120,12 +95,16 @@ def _blank(
     return Blank(model, parts, x_dtype, jax.ShapeDtypeStruct(output.shape, output.dtype))
 
 
-def _check_shapes(net: BuiltIn, params: Tree) -> None:
+def _check_warm_start(net: BuiltIn, params: Tree) -> None:
     expected, given = (
         jax.tree.map(np.shape, tree) for tree in (jax.eval_shape(net.init, KEY), params)
     )
     if given != expected:
         raise ValueError(f"params has the shapes {given}, but the network needs {expected}")
+    for path, leaf in jax.tree.leaves_with_path(params):
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            name = jax.tree_util.keystr(path)
+            raise ValueError(f"params{name} holds {leaf.dtype}; cast it with astype(float)")
 
 
 def output_for(made: Blank, x: Any) -> Any:
@@ -157,6 +136,12 @@ def rows_for(
     return rows
 
 
+def _could_broadcast(output: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    """Whether two shapes differ only by axes of length one, as a column and a row do."""
+    long = [[side for side in shape if side != 1] for shape in (output, target)]
+    return output != target and bool(long[0]) and long[0] == long[1]
+
+
 def _check_loss(made: Blank, targets: Any) -> None:
     """Refuse a user's loss that does not give one number for a pattern."""
     model, target = made.model, jax.ShapeDtypeStruct(targets.shape[1:], targets.dtype)
@@ -164,6 +149,12 @@ def _check_loss(made: Blank, targets: Any) -> None:
         return
     if model.net.sequential and target.shape[:1] != made.output.shape[:1]:
         raise ValueError(f"y has shape {targets.shape}; a sequence needs a target at each tick")
+    first = int(model.net.sequential)
+    if _could_broadcast(made.output.shape[first:], target.shape[first:]):
+        raise ValueError(
+            f"y has shape {targets.shape} and one output {made.output.shape}, which loss could "
+            "broadcast; reshape y to match"
+        )
     loss = jax.vmap(model.loss) if model.net.sequential else model.loss
     try:
         _, value = snapshot.trace(loss, made.output, target)

@@ -7,17 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxadapt.engines.interpreter import split_scan, types
+from jaxadapt.engines.interpreter import ELEMENTWISE, split_scan, types
 from jaxadapt.tracing.snapshot import trace
 from jaxadapt.trees import Tree
 
 _FLAT = {"sign", "floor", "ceil", "round", "pure_callback", "io_callback"}
-_ELEMENTWISE = set(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp
-    convert_element_type copy cos cosh div eq erf erfc exp exp2 expm1 floor ge gt integer_pow
-    is_finite le log log1p logistic lt max min mul ne neg not or pow rem round rsqrt select_n sign
-    sin sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
-)
 
 
 class Sources(NamedTuple):
@@ -68,6 +62,10 @@ def _through(equation: JaxprEqn, operands: list[Sources]) -> list[Sources]:
         return [Sources()]
     if name in ("jit", "remat2", "checkpoint"):
         return _follow(equation.params["jaxpr"], operands)
+    if name == "cond":
+        choice, *arguments = operands
+        branches = [_follow(branch, arguments) for branch in equation.params["branches"]]
+        return [join(choice, *results) for results in zip(*branches, strict=True)]
     if name == "scan":
         constants, carry, rows = split_scan(equation, operands)
         while True:
@@ -110,4 +108,4 @@ def _keeps_elements(equation: JaxprEqn) -> bool:
         return equation.primitive.name != "scan" and _acts_alike(inner)
     if equation.primitive.name == "broadcast_in_dim":
         return not types(equation.invars)[0].shape
-    return equation.primitive.name in _ELEMENTWISE
+    return equation.primitive.name in ELEMENTWISE
