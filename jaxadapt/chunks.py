@@ -16,7 +16,12 @@ def budget() -> int:
 
 
 def map_in_chunks(function: Callable, rows: Tree, width: int) -> Tree:
-    """Map over the leading axis, a few rows at a time if each needs ``width`` numbers.
+    """Map a function of one row over the leading axis; see `in_chunks`."""
+    return in_chunks(jax.vmap(function), rows, width)
+
+
+def in_chunks(function: Callable, rows: Tree, width: int) -> Tree:
+    """Apply a function of many rows to a few at a time, if each row needs ``width`` numbers.
 
     The last chunk overlaps the one before it. Unlike ``lax.map``, this neither copies the rows nor
     compiles the function again for a remainder.
@@ -24,7 +29,7 @@ def map_in_chunks(function: Callable, rows: Tree, width: int) -> Tree:
     count = len(jax.tree.leaves(rows)[0])
     chunks = min(count, -(-count * width // budget()))
     if chunks <= 1:
-        return jax.vmap(function)(rows)
+        return function(rows)
     size = -(-count // chunks)
 
     def fill(chunk: Any, results: Tree) -> Tree:
@@ -33,8 +38,8 @@ def map_in_chunks(function: Callable, rows: Tree, width: int) -> Tree:
         return jax.tree.map(
             lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0),
             results,
-            jax.vmap(function)(some),
+            function(some),
         )
 
-    empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(jax.vmap(function), rows))
+    empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, rows))
     return lax.fori_loop(0, -(-count // size), fill, empty)

@@ -1,7 +1,6 @@
 """Losses of one pattern, ``loss(output, target) -> scalar``, with hand-written derivatives."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Literal
 
@@ -10,11 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-LossFunction = Callable[[Array, Array], Array]
 
-# Up to this many outputs, a loss works on each output as a scalar of its own. Mapped over many
-# trials it then compiles to one loop over the trials, several times faster than short reductions.
-_FEW = 32
+LossFunction = Callable[[Array, Array], Array]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -29,24 +25,14 @@ class Loss:
 
     def __call__(self, output: ArrayLike, target: ArrayLike) -> Array:
         """The loss of one pattern."""
-        return self.function(jnp.asarray(output), jnp.asarray(target))
+        output = jnp.asarray(output)
+        return self.function(
+            output if jnp.issubdtype(output.dtype, jnp.floating) else output.astype(float),
+            jnp.asarray(target),
+        )
 
     def __repr__(self) -> str:
         return self.name
-
-
-def _parts(values: Array) -> list[Array]:
-    """The last axis as separate scalars if it is short, or else whole."""
-    count = values.shape[-1]
-    return [values[..., k : k + 1] for k in range(count)] if count <= _FEW else [values]
-
-
-def _sum(parts: list[Array]) -> Array:
-    return functools.reduce(jnp.add, parts).sum(-1, keepdims=True)
-
-
-def _max(parts: list[Array]) -> Array:
-    return functools.reduce(jnp.maximum, parts).max(-1, keepdims=True)
 
 
 def _aligned(output: Array, target: Array) -> Array:
@@ -65,13 +51,8 @@ def _shares(logits: Array, target: Array) -> Array:
     return (labels == classes).astype(logits.dtype)
 
 
-def _pairs(output: Array, target: Array) -> list[tuple[Array, Array]]:
-    return list(zip(_parts(output), _parts(target), strict=True))
-
-
 def _squared_error(output: Array, target: Array) -> Array:
-    pairs = _pairs(output.ravel(), _aligned(output, target).ravel())
-    return _sum([jnp.square(value - wanted) for value, wanted in pairs])[0] / 2
+    return jnp.sum(jnp.square(output - _aligned(output, target))) / 2
 
 
 def _squared_error_derivative(output: Array, target: Array) -> Array:
@@ -79,11 +60,9 @@ def _squared_error_derivative(output: Array, target: Array) -> Array:
 
 
 def _cross_entropy(logits: Array, target: Array) -> Array:
-    top = _max(_parts(logits))
-    pairs = _pairs(logits, _shares(logits, target))
-    total = _sum([jnp.exp(logit - top) for logit, _ in pairs])
-    chosen = _sum([jnp.where(share > 0, share * (logit - top), 0) for logit, share in pairs])
-    return jnp.mean(jnp.log(total) - chosen)
+    shares, top = _shares(logits, target), jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    chosen = jnp.where(shares > 0, shares * (logits - top), 0).sum(-1)
+    return jnp.mean(jnp.log(jnp.exp(logits - top).sum(-1)) - chosen)
 
 
 def _cross_entropy_derivative(logits: Array, target: Array) -> Array:
@@ -92,8 +71,7 @@ def _cross_entropy_derivative(logits: Array, target: Array) -> Array:
 
 
 def _binary_cross_entropy(logits: Array, target: Array) -> Array:
-    pairs = _pairs(logits.ravel(), _aligned(logits, target).ravel())
-    return _sum([jax.nn.softplus(logit) - flag * logit for logit, flag in pairs])[0]
+    return jnp.sum(jax.nn.softplus(logits) - _aligned(logits, target) * logits)
 
 
 def _binary_cross_entropy_derivative(logits: Array, target: Array) -> Array:
@@ -105,12 +83,9 @@ def _zero_one(logits: Array, target: Array) -> Array:
         right = jnp.where(_aligned(logits, target) > 0, logits, -logits) > 0
     else:
         shares = _shares(logits, target)
-        best = _max(_parts(shares))
-        pairs = _pairs(logits, shares)
-        chosen = _max([jnp.where(share == best, logit, -jnp.inf) for logit, share in pairs])
-        rival = _max([jnp.where(share == best, -jnp.inf, logit) for logit, share in pairs])
-        # The sum is NaN if any logit is, which a fast maximum need not be.
-        right = (chosen > rival) & ~jnp.isnan(_sum([jnp.abs(logit) for logit, _ in pairs]))
+        wanted = shares == shares.max(-1, keepdims=True)
+        chosen = jnp.where(wanted, logits, -jnp.inf).max(-1, keepdims=True)
+        right = (wanted & (logits > -jnp.inf) | (logits < chosen)).all(-1)  # NaN fails both tests.
     return jnp.mean((~right).astype(logits.dtype))
 
 

@@ -11,6 +11,7 @@ import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxadapt.engines import lanes
+from jaxadapt.engines.compiler import cpu_options
 
 NAMES = ("auto", "vmap", "lanes", "fused", "fused-interpret")
 
@@ -105,7 +106,7 @@ class Engine:
     def _options(self) -> dict[str, Any] | None:
         if self.devices[0].platform != "cpu":
             return None
-        return lanes.CPU_OPTIONS if self.name == "lanes" else {"xla_cpu_prefer_vector_width": 512}
+        return cpu_options(split_loops=self.name == "vmap" and self.threads == 1)
 
 
 def _alone(function: Callable) -> Callable:
@@ -169,4 +170,4 @@ def choose(name: str, workload: Workload, restarts: int, devices: list[Any]) -> 
         if on_cpu and name == "vmap" and not workload.calls_python:
             most = min(most, max(1, _CACHE // workload.step_bytes), -(-each // threads))
         block = -(-each // -(-each // most))  # Equal blocks need the least padding.
-    return Engine(name, block, tuple(devices), threads)
+    return Engine(name, block, tuple(devices), threads if each > block else 1)

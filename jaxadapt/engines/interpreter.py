@@ -27,6 +27,15 @@ _CALLS = {
     "custom_vjp_call": "call_jaxpr",
 }
 
+_ELEMENTWISE = """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp convert_element_type
+    copy cos cosh div eq erf erfc exp exp2 expm1 floor ge gt integer_pow is_finite le log log1p
+    logistic lt max min mul ne neg not or pow rem round rsqrt select_n sign sin sinh sqrt square
+    stop_gradient sub tan tanh xor
+"""
+ELEMENTWISE = frozenset(_ELEMENTWISE.split())
+"""Primitives whose every result depends on the operands at the same position alone."""
+
 
 def trace(f: Callable, args: tuple, axis: int) -> tuple[Program, list[Array], Any]:
     """Trace ``f`` for one restart, from arguments that hold the restarts on ``axis``.

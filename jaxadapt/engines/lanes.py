@@ -17,6 +17,7 @@ from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
 
 from jaxadapt.engines import interpreter
+from jaxadapt.engines.compiler import CPU_OPTIONS
 from jaxadapt.engines.interpreter import (
     Program,
     bind,
@@ -27,16 +28,7 @@ from jaxadapt.engines.interpreter import (
     types,
 )
 
-_SLOW_PASSES = ["cpu-parallel-task-assigner"]  # It shares out loops too short to repay a thread.
-if jax.__version_info__ < (0, 11):
-    # The first removes optimisation barriers before fusion; the second cannot compile any left.
-    _SLOW_PASSES += ["cse_barrier_expander", "small-while-loop-hoisting"]
-
-CPU_OPTIONS: dict[str, Any] = {
-    "xla_cpu_prefer_vector_width": 512,
-    "xla_disable_hlo_passes": ",".join(_SLOW_PASSES),
-}
-"""``compiler_options`` for an outermost ``jax.jit`` on a CPU. They keep IEEE arithmetic."""
+__all__ = ["CPU_OPTIONS", "vmap"]
 
 _MAX_TERMS = 32  # A longer sum is not written out, to bound the time to compile.
 

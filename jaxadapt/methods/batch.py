@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxadapt import noise
 from jaxadapt.chunks import map_in_chunks
+from jaxadapt.engines.scalars import scalarised
 from jaxadapt.losses import LossFunction, output_error
 from jaxadapt.networks.base import Network, Pattern, Trace
 from jaxadapt.networks.taps import Tap
@@ -63,6 +64,8 @@ class Model:
 
     def score(self, output: Array, target: Array) -> Array:
         """The loss of one pattern."""
+        if not self.net.sequential:
+            return self._loss(output, target)
         return self.tick_losses(output, target).sum()
 
     def error(self, output: Array, target: Array) -> Array:
@@ -78,7 +81,7 @@ class Model:
 
         def loss(row: Rows) -> Array:
             output = self.net.forward(params, row.patterns, Tap(row.patterns.key))
-            return row.weigh(self.score(output, row.targets)[None])[0]
+            return row.weigh(scalarised(self.score)(output, row.targets)[None])[0]
 
         if not by_rows:
             return map_in_chunks(loss, rows, self.width).mean()

@@ -52,8 +52,8 @@ def current_rate(learning_rate: Setting, decay: bool, problem: Problem, dtype: A
 
 
 def largest(tree: Tree) -> Array:
-    """The size of a tree's largest element."""
-    return jnp.stack([jnp.max(abs(leaf)) for leaf in jax.tree.leaves(tree)]).max()
+    """The largest of the leaves' mean sizes. Unlike a norm, it has no squares to overflow."""
+    return jnp.stack([jnp.mean(abs(leaf)) for leaf in jax.tree.leaves(tree) if leaf.size]).max()
 
 
 def descend(

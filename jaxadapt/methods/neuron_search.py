@@ -6,7 +6,7 @@
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxadapt import noise
-from jaxadapt.methods import descent, reach, through_time, trials
+from jaxadapt.methods import descent, reach, through_time, trials, whitening
 from jaxadapt.methods.base import (
     Info,
     Method,
@@ -31,13 +31,16 @@ from jaxadapt.methods.batch import Batch
 from jaxadapt.methods.descent import Descent, Optimizer
 from jaxadapt.methods.trials import Findings, Kind
 from jaxadapt.methods.weight_fit import RULES, Rule, delta_rule
+from jaxadapt.methods.whitening import Whitening
 from jaxadapt.networks.base import BuiltIn, Trace, whole_number
+from jaxadapt.networks.layered import Layered
 from jaxadapt.networks.recurrent import Recurrent
+from jaxadapt.tracing.dataflow import has_derivative
 from jaxadapt.trees import Tree, record, static, working_dtype
 
 _ADAM_RATE = 3e-3
-_INFORMATIVE, _ADAPTATION = 0.3, 0.2
-_LEAST_STEP, _LEAST_STEP_THROUGH_STEPS, _MOST_STEP = 0.05, 0.3, 2.0
+_RIDGE, _STREAM_RIDGE = 0.1, 1.0
+_ADAPTATION, _MOST_STEP = 0.2, 2.0
 
 
 class State(NamedTuple):
@@ -46,17 +49,22 @@ class State(NamedTuple):
     point: Tree
     descent: Descent
     step_sizes: Array
+    whitening: Whitening | None
 
 
-class Search(NamedTuple):
-    """The outcome of all the trials on a batch."""
+class Tuning(NamedTuple):
+    """How a site's step size adapts."""
 
-    trace: Trace
-    findings: list[Findings]
-    loss: Array
-    least_steps: list[float]
-    evaluations: int
-    """For each pattern."""
+    informative: float
+    """The share of pairs whose two losses should differ."""
+    least: float
+
+
+# Where the loss is smooth, ties come from inactive neurons, and larger steps would only bias.
+_SMOOTH = Tuning(0.01, 0.05)
+_STEPPED = Tuning(0.3, 0.05)
+# With all neurons moving at once some step always flips, so the share alone would mislead.
+_STEPPED_TOGETHER = Tuning(0.3, 0.3)
 
 
 @record
@@ -72,100 +80,96 @@ class NeuronSearch(Method):
     directions: int = static()
     weight_fit: Rule | None = static()
     ridge: float | None = static()
+    whiten: bool = static()
 
     @property
     def uses_horizon(self) -> bool:
         """Whether the rate decays over the run."""
         return descent.decays(self.learning_rate, self.decay)
 
-    def _moves_neurons(self, batch: Batch) -> bool:
-        """Whether the rate is how far a step moves the pre-activations, with no optimizer."""
-        return self.optimizer is None and isinstance(batch.model.net, Recurrent)
+    def _through_time(self) -> through_time.ThroughTime:
+        """The same settings, for a recurrent network."""
+        numbers = self.learning_rate, self.step_size, self.discount
+        return through_time.ThroughTime(
+            *numbers, self.optimizer, self.decay, self.weight_fit, self.ridge
+        )
 
-    def _optimizer(self, batch: Batch) -> Optimizer:
-        return self.optimizer or (optax.sgd if self._moves_neurons(batch) else optax.adam)
-
-    def init(self, point: Tree, problem: Problem) -> State:
+    def init(self, point: Tree, problem: Problem) -> Any:
         """Refuse a network that is not properly tapped."""
         batch = problem.patterns()
+        if isinstance(batch.model.net, Recurrent):
+            return self._through_time().init(point, problem)
         if self.weight_fit not in (None, "delta") and not isinstance(batch.model.net, BuiltIn):
             raise ValueError("weight_fit needs ja.mlp or ja.recurrent; leave it out for your model")
         sites = len(reach.trained_sites(batch, point))
         step_sizes = jnp.full(sites, self.step_size, working_dtype(point))
-        return State(point, descent.init(self._optimizer(batch), point), step_sizes)
+        fits = self.weight_fit is None and problem.horizon is not None
+        leading = whitening.init(batch, point) if self.whiten and fits else None
+        return State(point, descent.init(self.optimizer or optax.adam, point), step_sizes, leading)
 
-    def step(self, key: Array, state: State, problem: Problem) -> tuple[State, Info]:
+    def step(self, key: Array, state: Any, problem: Problem) -> tuple[Any, Info]:
         """Search the batch's pre-activations, and move the weights towards what was found."""
+        if isinstance(state, through_time.State):
+            return self._through_time().step(key, state, problem)
         batch, dtype = problem.patterns(), state.step_sizes.dtype
-        recurrent = isinstance(batch.model.net, Recurrent)
-        search = (self._search_ticks if recurrent else self._search_sites)(key, state, batch)
-        structure = jax.tree.structure(search.trace.pre_activations)
-        deltas = jax.tree.unflatten(structure, [found.slopes for found in search.findings])
-
-        defaults = through_time.STREAM if problem.horizon is None else through_time.FIT
-        rule = self.weight_fit or ("least_squares" if recurrent else "delta")
-        ridge = defaults.ridge if self.ridge is None else self.ridge
-        update = delta_rule(batch, state.point, search.trace, deltas, rule, ridge)
-
-        if self._moves_neurons(batch):
-            size = through_time.movement(batch, search.trace, update)
-            scale = jnp.maximum(size, defaults.memory * state.descent.scale)
-            default_rate = defaults.rate
-        else:
-            size = descent.largest(update)
-            scale, default_rate = jnp.maximum(size, state.descent.scale), _ADAM_RATE
-        first_rate = np.array(default_rate) if self.learning_rate is None else self.learning_rate
-        rate = descent.current_rate(first_rate, self.decay, problem, dtype)
-        optimizer = self._optimizer(batch)
-        new = descent.descend(optimizer, rate, state.point, update, state.descent, scale)
-
-        informative = jnp.stack([found.informative for found in search.findings])
-        step_sizes = jnp.clip(
-            state.step_sizes * jnp.exp(_ADAPTATION * (_INFORMATIVE - informative)),
-            jnp.array(search.least_steps, dtype),
-            _MOST_STEP,
-        )
-        diverged = ~(jnp.isfinite(search.loss) & jnp.isfinite(size))
-        info = Info(search.loss, informative.max() > 0, diverged, search.evaluations * problem.cost)
-        return State(*new, step_sizes), info
-
-    def _search_sites(self, key: Array, state: State, batch: Batch) -> Search:
-        """Search one site at a time, each in the cheapest good way."""
         params = batch.params(state.point)
         trace = batch.trace(params)
-        findings, least_steps, evaluations = [], [], 1
-        sites = jax.tree.leaves(trace.pre_activations)
-        for site, trained in enumerate(reach.trained_sites(batch, state.point)):
-            step_size, neurons = state.step_sizes[site], math.prod(sites[site].shape[1:])
-            least = _LEAST_STEP
-            if not trained:
-                found = Findings(jnp.zeros_like(sites[site], step_size.dtype), 0 * step_size)
-            elif trials.sweeps(batch.model.net, site, neurons, self.trials, self.directions):
-                found = trials.one_at_a_time(batch, params, trace, site, step_size)
-                evaluations += 2 * neurons
-            else:
-                found = trials.random_directions(
-                    noise.derive(key, site), batch, params, trace, site, step_size, self.directions
-                )
-                evaluations += 2 * self.directions
-                # With all neurons moving, some step always flips, so adaptation alone is misled.
-                least = (
-                    _LEAST_STEP_THROUGH_STEPS if reach.is_stepped(batch, params, site) else least
-                )
-            findings.append(found)
-            least_steps.append(least)
-        return Search(trace, findings, batch.mean_score(trace.output), least_steps, evaluations)
-
-    def _search_ticks(self, key: Array, state: State, batch: Batch) -> Search:
-        """Search all neurons and ticks of a recurrent network at once."""
-        params = batch.params(state.point)
-        discount = jnp.asarray(self.discount, state.step_sizes.dtype)
-        trace, findings, loss = through_time.search(key, batch, params, state.step_sizes, discount)
-        least = [
-            _LEAST_STEP_THROUGH_STEPS if reach.is_stepped(batch, params, site) else _LEAST_STEP
-            for site in range(len(findings))
+        searches = [
+            self._search(
+                noise.derive(key, site), batch, params, trace, site, state.step_sizes[site]
+            )
+            if trained
+            else _unsearched(trace, site, dtype)
+            for site, trained in enumerate(reach.trained_sites(batch, state.point))
         ]
-        return Search(trace, findings, loss, least, 2)
+        structure = jax.tree.structure(trace.pre_activations)
+        deltas = jax.tree.unflatten(structure, [found.slopes for found, _ in searches])
+
+        rule = self.weight_fit or "delta"
+        ridge = self.ridge
+        if ridge is None:
+            ridge = _STREAM_RIDGE if problem.horizon is None else _RIDGE
+        update = delta_rule(batch, state.point, trace, deltas, rule, ridge)
+        update = whitening.apply(state.whitening, update)
+
+        size = descent.largest(update)
+        scale = jnp.maximum(size, state.descent.scale)
+        first_rate = np.array(_ADAM_RATE) if self.learning_rate is None else self.learning_rate
+        rate = descent.current_rate(first_rate, self.decay, problem, dtype)
+        optimizer = self.optimizer or optax.adam
+        new = descent.descend(optimizer, rate, state.point, update, state.descent, scale)
+
+        lacking = jnp.stack([tuning.informative - found.informative for found, tuning in searches])
+        least = jnp.array([tuning.least for _, tuning in searches], dtype)
+        step_sizes = jnp.clip(state.step_sizes * jnp.exp(_ADAPTATION * lacking), least, _MOST_STEP)
+
+        loss = batch.mean_score(trace.output)
+        diverged = ~(jnp.isfinite(loss) & jnp.isfinite(size))
+        cost = problem.cost * (1 + sum(found.evaluations for found, _ in searches))
+        return State(*new, step_sizes, state.whitening), Info(loss, size > 0, diverged, cost)
+
+    def _search(
+        self, key: Array, batch: Batch, params: Tree, trace: Trace, site: int, step_size: Array
+    ) -> tuple[Findings, Tuning]:
+        """Search one site, in the cheapest good way."""
+        net, arguments = batch.model.net, (batch, params, trace, site, step_size)
+        neurons = math.prod(jax.tree.leaves(trace.pre_activations)[site].shape[1:])
+        stepped = reach.is_stepped(batch, params, site)
+        output, target = trace.output[0], batch.rows.targets[0]
+        smooth = not stepped and has_derivative(lambda o: batch.model.score(o, target), output)
+        tuning = _SMOOTH if smooth else _STEPPED
+        if not trials.sweeps(net, site, neurons, self.trials, self.directions):
+            found = trials.random_directions(key, *arguments, self.directions)
+            return found, _STEPPED_TOGETHER if stepped else tuning
+        if isinstance(net, Layered) and net.has_shortcut(site):
+            return trials.by_rank_one(key, *arguments), tuning
+        return trials.one_at_a_time(*arguments), tuning
+
+
+def _unsearched(trace: Trace, site: int, dtype: Any) -> tuple[Findings, Tuning]:
+    """A site that only frozen leaves feed."""
+    slopes = jnp.zeros_like(jax.tree.leaves(trace.pre_activations)[site], dtype)
+    return Findings(slopes, jnp.ones((), dtype), 0), _SMOOTH
 
 
 def neuron_search(
@@ -178,6 +182,7 @@ def neuron_search(
     directions: int = 32,
     weight_fit: Rule | None = None,
     ridge: float | None = None,
+    whiten: bool = True,
     discount: ArrayLike = 0.9,
 ) -> NeuronSearch:
     """Search over the neurons' pre-activations, then fit the weights by the delta rule.
@@ -186,8 +191,9 @@ def neuron_search(
 
     Args:
         learning_rate: The first rate, or a function of the step number. By default Adam's 3e-3. On
-            `recurrent` networks it is how far a step moves the pre-activations, by default 0.03.
-        optimizer: An optax factory that takes the rate. It sees updates scaled to at most 1.
+            `recurrent` networks it is how far a step moves the pre-activations, by default about
+            0.025; docs/recurrent.md says how it and the other settings adapt there.
+        optimizer: An optax factory that takes the rate. It sees updates scaled to a size near 1.
         decay: Whether, in `fit`, the rate falls to zero along a cosine.
         step_size: The first size of a trial's offset. It adapts, within [0.05, 2].
         trials: ``"neurons"`` moves one neuron at a time; ``"directions"`` moves a whole layer along
@@ -196,6 +202,8 @@ def neuron_search(
         weight_fit: A rule of `fit_weights`: by default ``"delta"``, or on recurrent networks
             ``"least_squares"``.
         ridge: The damping of least squares: by default 0.1, or 1 on a stream.
+        whiten: Whether, in `fit` with at least 128 inputs and batches of 256, the first layer's
+            update is damped along the directions in which the inputs vary most.
         discount: On sequences, the credit that a trial gets for the loss one tick later.
 
     >>> method = ja.neuron_search(learning_rate=1e-2, trials="directions")
@@ -213,4 +221,5 @@ def neuron_search(
         directions,
         None if weight_fit is None else choice(weight_fit, "weight_fit", RULES),
         None if ridge is None else float(number(ridge, "ridge", zero=True)),
+        bool(whiten),
     )

@@ -5,16 +5,16 @@ size gamma, is the slope along its direction. Nothing is differentiated.
 """
 
 import math
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxadapt import noise
-from jaxadapt.chunks import map_in_chunks
+from jaxadapt.chunks import in_chunks, map_in_chunks
+from jaxadapt.engines.scalars import scalarised
 from jaxadapt.methods.batch import Batch, Rows
 from jaxadapt.networks.base import Network, Trace
 from jaxadapt.networks.layered import Layered
@@ -25,6 +25,7 @@ Kind = Literal["auto", "neurons", "directions"]
 _WORTH = 3  # One neuron at a time is exact, and worth this many times the work of directions.
 _ACTIVATION_WORK = 40  # An activation costs about as much as this many multiply-adds.
 _WIDEST_SWEEP = 2**25
+_ONE_SIDED = 256
 
 
 class Findings(NamedTuple):
@@ -34,14 +35,16 @@ class Findings(NamedTuple):
     """For each pattern and neuron, the estimated slope of the loss."""
     informative: Array
     """The share of pairs whose two losses differed."""
+    evaluations: int
+    """The losses that each pattern took."""
 
 
-def compare(up: Array, down: Array, step_size: Array) -> Findings:
-    """A pair with a loss that is not finite tells nothing."""
-    difference = up - down
-    difference = jnp.where(jnp.isfinite(difference), difference, 0)
-    informative = jnp.mean((difference != 0).astype(step_size.dtype))
-    return Findings(difference.astype(step_size.dtype) / (2 * step_size), informative)
+def findings(differences: Array, step_size: Array, evaluations: int) -> Findings:
+    """From the differences of pairs' losses, a row for each pattern. NaN or inf tells nothing."""
+    differences = jnp.where(jnp.isfinite(differences), differences, 0).astype(step_size.dtype)
+    differences = lax.optimization_barrier(differences)  # Or XLA runs the trials for each use.
+    informative = jnp.mean((differences != 0).astype(step_size.dtype))
+    return Findings(differences * (0.5 / step_size), informative, evaluations)
 
 
 def _work(net: Layered, first: int) -> int:
@@ -62,38 +65,69 @@ def sweeps(net: Network, site: int, neurons: int, kind: Kind, directions: int) -
     return affordable and neurons * max(net.sizes[site + 2 :]) <= _WIDEST_SWEEP
 
 
-def _for_each_pattern(
-    find: Callable[[Rows, Trace, Array], Findings], batch: Batch, trace: Trace, width: int
-) -> Findings:
-    rows = batch.rows, trace, jnp.arange(batch.rows.size, dtype=jnp.int32)
-    slopes, informative = map_in_chunks(lambda row: find(*row), rows, width)
-    return Findings(slopes, informative.mean())
-
-
 def one_at_a_time(
     batch: Batch, params: Tree, trace: Trace, site: int, step_size: Array
 ) -> Findings:
-    """Move each neuron of a site in turn, up and down."""
+    """Move each neuron of a site in turn, up and down, and run the rest of the network."""
     model, net = batch.model, batch.model.net
     shape = jax.tree.leaves(trace.pre_activations)[site].shape[1:]
     neurons = math.prod(shape)
-    shortcut = isinstance(net, Layered) and net.has_shortcut(site)
+    offsets = step_size * jnp.eye(neurons, dtype=step_size.dtype).reshape(neurons, *shape)
 
-    def find(row: Rows, trace: Trace, _: Array) -> Findings:
-        def losses(step: Array) -> Array:
-            if isinstance(net, Layered) and shortcut:
-                outputs = net.respond_to_each(params, trace, site, step)
-            else:
-                offsets = step * jnp.eye(neurons, dtype=step.dtype).reshape(neurons, *shape)
-                outputs = jax.vmap(lambda o: net.respond(params, row.patterns, trace, site, o))(
-                    offsets
-                )
-            return jax.vmap(model.score, (0, None))(outputs, row.targets).reshape(shape)
+    def trial(offset: Array, row: Rows, trace: Trace) -> Array:
+        def loss(offset: Array) -> Array:
+            return model.score(net.respond(params, row.patterns, trace, site, offset), row.targets)
 
-        return compare(losses(step_size), losses(-step_size), step_size)
+        return scalarised(loss)(offset) if isinstance(net, Layered) else loss(offset)
 
-    width = max(net.sizes[site + 1 + shortcut :]) if isinstance(net, Layered) else model.width
-    return _for_each_pattern(find, batch, trace, 2 * neurons * width)
+    def differences(chunk: tuple[Rows, Trace]) -> Array:
+        # Such a site is narrow, so the patterns are the better axis to vectorise: put them inside.
+        columns = lax.optimization_barrier(jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), chunk))
+        losses = jax.vmap(lambda offset: jax.vmap(trial, (None, -1, -1))(offset, *columns))
+        return lax.optimization_barrier(losses(offsets) - losses(-offsets)).T
+
+    width = max(net.sizes[site + 1 :]) if isinstance(net, Layered) else model.width
+    found = in_chunks(differences, (batch.rows, trace), 2 * neurons * width)
+    return findings(found.reshape(-1, *shape), step_size, 2 * neurons)
+
+
+def by_rank_one(
+    key: Array, batch: Batch, params: Tree, trace: Trace, site: int, step_size: Array
+) -> Findings:
+    """The same for a hidden layer that has the rank-one shortcut.
+
+    Both trials of a pair change one activity, so in a large batch the loss at either side tells
+    almost all. Then only one is run: the side that changes the activity, or else a random one. For
+    a step activation this is exact; otherwise it adds noise of the order of the step size.
+    """
+    model, net = batch.model, batch.model.net
+    assert isinstance(net, Layered)
+    neurons, one_sided = net.sizes[site + 1], batch.rows.size >= _ONE_SIDED
+
+    def differences(item: tuple[Rows, Trace, Array]) -> Array:
+        row, trace, coin = item
+
+        def losses(changes: Array) -> Array:
+            return net.score_each(
+                params, trace, site, changes, lambda o: model.score(o, row.targets)
+            )
+
+        up, down = (net.changes(trace, site, step) for step in (step_size, -step_size))
+        if not one_sided:
+            return losses(up) - losses(down)
+        # The much smaller change of a kink would magnify the rounding of the loss.
+        tried = jnp.where(
+            abs(up) * jnp.where(coin > 0, 2, 0.5).astype(up.dtype) > abs(down), up, down
+        )
+        rise = losses(tried) - model.score(trace.output, row.targets)
+        return jnp.where(tried != 0, rise * ((up - down) / tried), 0)
+
+    coins = noise.signs(key, (batch.rows.size, neurons), step_size.dtype)
+    count = neurons * (1 if one_sided else 2)
+    found = map_in_chunks(
+        differences, (batch.rows, trace, coins), count * max(net.sizes[site + 2 :])
+    )
+    return findings(found, step_size, count)
 
 
 def _hadamard(order: int) -> np.ndarray:
@@ -115,15 +149,22 @@ def random_directions(
         tiled = jnp.tile(values, (*(1,) * (values.ndim - 1), -(-neurons // count)))
         return tiled[..., :neurons].reshape(*values.shape[:-1], *shape)
 
-    def find(row: Rows, trace: Trace, index: Array) -> Findings:
-        signs = noise.signs(noise.derive(key, index), shape, dtype)
+    def signs(pattern: Array) -> Array:
+        return noise.signs(noise.derive(key, pattern), shape, dtype)
+
+    def losses(item: tuple[Rows, Trace, Array]) -> Array:
+        row, trace, pattern = item
+        scaled = step_size * signs(pattern)
 
         def loss(direction: Array) -> Array:
-            output = net.respond(params, row.patterns, trace, site, step_size * signs * direction)
+            output = net.respond(params, row.patterns, trace, site, scaled * direction)
             return model.score(output, row.targets)
 
-        losses = jax.vmap(loss)(repeated(jnp.concatenate([hadamard, -hadamard])))
-        slopes, informative = compare(losses[:count], losses[count:], step_size)
-        return Findings(signs * repeated(slopes @ hadamard / count), informative)
+        return jax.vmap(loss)(repeated(jnp.concatenate([hadamard, -hadamard])))
 
-    return _for_each_pattern(find, batch, trace, 2 * count * model.width)
+    patterns = jnp.arange(batch.rows.size, dtype=jnp.int32)
+    both = map_in_chunks(losses, (batch.rows, trace, patterns), 2 * count * model.width)
+    found = findings(both[:, :count] - both[:, count:], step_size, 2 * count)
+    return found._replace(
+        slopes=jax.vmap(signs)(patterns) * repeated(found.slopes @ hadamard / count)
+    )

@@ -40,22 +40,22 @@ def fit_weights(
     z, d = z.reshape(-1, z.shape[-1]), d.reshape(-1, d.shape[-1])
     if len(z) != len(d):
         raise ValueError(f"inputs has {len(z)} patterns but changes has {len(d)}")
-    d = d / len(z)
     if rule == "normalised":
         d = d / (1 + jnp.sum(jnp.square(z), 1, keepdims=True))
     if rule != "least_squares":
-        return {"w": z.T @ d, "b": d.sum(0)}
+        return {"w": z.T @ d / len(z), "b": d.mean(0)}
     z = jnp.pad(z, ((0, 0), (0, 1)), constant_values=1)
     if ridge == 0:
-        both = jnp.linalg.lstsq(z, d * len(z))[0]
+        both = jnp.linalg.lstsq(z, d)[0]
     elif len(z) < z.shape[1]:  # The same solution, from the smaller of the two Gram matrices.
-        both = z.T @ _solve(z @ z.T / len(z), ridge, d)
+        both = z.T @ solve_damped(z @ z.T / len(z), ridge, d / len(z))
     else:
-        both = _solve(z.T @ z / len(z), ridge, z.T @ d)
+        both = solve_damped(z.T @ z / len(z), ridge, z.T @ d / len(z))
     return {"w": both[:-1], "b": both[-1]}
 
 
-def _solve(gram: Array, ridge: float, right: Array) -> Array:
+def solve_damped(gram: Array, ridge: float | Array, right: Array) -> Array:
+    """``(gram + ridge)^-1 right``."""
     # On huge inputs rounding would outweigh the ridge, and the factorisation would fail.
     ridge_ = ridge + float(jnp.finfo(gram.dtype).eps) * 8 * jnp.trace(gram)
     damped = gram + ridge_ * jnp.eye(len(gram), dtype=gram.dtype)

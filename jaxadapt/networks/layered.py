@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxadapt import noise
+from jaxadapt.engines.scalars import scalarised
 from jaxadapt.networks import activations
 from jaxadapt.networks.activations import Activation, Function
 from jaxadapt.networks.base import BuiltIn, Layer, Pattern, Trace, affine, whole_number
@@ -74,19 +75,27 @@ class Layered(BuiltIn):
         hidden = site < len(self.sizes) - 2
         return hidden and dataflow.is_elementwise(self.activation.activity, self._site(site))
 
-    def respond_to_each(self, params: list[Layer], trace: Trace, site: int, step: Array) -> Array:
-        """The outputs when each neuron of a hidden layer in turn is moved by ``step``.
+    def changes(self, trace: Trace, site: int, step: Array) -> Array:
+        """How the activity of each neuron of a hidden layer answers a step of its own."""
+        here = trace.pre_activations[site]
+        return self.activation.activity(here + step) - self.activation.activity(here)
+
+    def score_each(
+        self, params: list[Layer], trace: Trace, site: int, changes: Array, score: Function
+    ) -> Array:
+        """The ``score`` of the output when each activity of a hidden layer in turn is changed.
 
         One neuron changes the next layer by a multiple of its own row of weights, so the whole
         sweep of that layer costs no more than one matrix product.
         """
-        here, following = trace.pre_activations[site : site + 2]
-        changes = self.activation.activity(here + step) - self.activation.activity(here)
+        following = trace.pre_activations[site + 1]
 
         def respond(change: Array, row: Array) -> Array:
-            return self._onward(params, site + 1, following + change * row, Tap())
+            return score(self._onward(params, site + 1, following + change * row, Tap()))
 
-        return jax.vmap(respond)(changes, params[site + 1]["w"].astype(here.dtype))
+        # The barrier makes XLA really transpose, so that the loop over neurons reads in order.
+        columns = jax.lax.optimization_barrier(params[site + 1]["w"].astype(changes.dtype).T)
+        return jax.vmap(scalarised(respond), (0, 1))(changes, columns)
 
     def layer_inputs(self, pattern: Pattern, trace: Trace) -> list[Array]:
         """The pattern, then each hidden layer's activity."""
