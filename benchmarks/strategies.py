@@ -103,7 +103,8 @@ class Evosax:
 
         def run_block(first):
             with jax.default_matmul_precision("highest"):  # As exact as our side, on a GPU too.
-                return np.asarray(program(keys[first:][:size], setting.std, generations, share))
+                block = keys[first : first + size]
+                return np.asarray(program(block, setting.std, generations, share))
 
         size = launch.block or len(keys)
         with ThreadPoolExecutor(cores()) as pool:

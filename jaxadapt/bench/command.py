@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             _compare(*options.compare)
             return 0
         return _run(options.quick, options.engine, options.out)
-    except (ValueError, OSError) as error:
+    except ValueError as error:
         parser.error(str(error))
 
 

@@ -42,7 +42,10 @@ def write(path: Path, setup: dict[str, Any], measurements: list[Measurement]) ->
 
     entries = [entry(measurement) for measurement in measurements]
     content = {"format": _FORMAT, "version": VERSION, **setup, "measurements": entries}
-    path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+    try:
+        path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise ValueError(f"cannot write {path}: {error.strerror}") from error
 
 
 def _timed(entry: dict[str, Any]) -> tuple[Workload, Timed]:
