@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import warnings
 
 import jax
 
@@ -43,9 +44,9 @@ def rollout(quick, fused):
     )
     calls = {
         engine: functools.partial(search, steps=steps, restarts=count, engine=engine)
-        for engine in (fused, "vmap")
+        for engine in ("vmap", fused)  # The kernel's check would compile vmap off its clock.
     }
-    ours, theirs = timing.side_by_side(calls).values()
+    theirs, ours = timing.side_by_side(calls).values()
     yield timing.race(
         f"Cart-pole, {count:,} restarts of {steps:,} steps: `{fused}` against `vmap`",
         ours.warm,
@@ -60,6 +61,7 @@ def main(argv=None):
     on_gpu = jax.default_backend() == "gpu"
     if not (on_gpu or options.quick):
         sys.exit("JAX finds no GPU here. Pass --quick to try these races at toy size on the CPU.")
+    warnings.filterwarnings("error", "the fused kernel")  # Never time vmap under its name.
     fused = "fused" if on_gpu else "fused-interpret"
     sections = {
         "training": training(options.quick),
