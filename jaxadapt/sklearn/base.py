@@ -16,7 +16,7 @@ from jaxadapt.sklearn import learner
 from jaxadapt.sklearn.learner import ACTIVATIONS, METHODS, Progress, Rates, Recipe
 from jaxadapt.sklearn.table import Scaling, Table
 
-_BATCH, _LARGE_BATCH, _TRIAL_BATCH = 32, 128, 256
+_BATCH, _LARGE_BATCH, _TRIAL_BATCH = 32, 128, 1024
 _MANY_ROWS = 4096
 # The shortest iteration. A pass over a small table is too few steps to judge progress by.
 _FEWEST_STEPS, _FEWEST_TRIALS = 32, 256
@@ -80,8 +80,7 @@ class Estimator(BaseEstimator, abc.ABC):
         _check_real(self.learning_rate_init, "learning_rate_init")
         _check_real(self.validation_fraction, "validation_fraction", most=1)
         check_scalar(self.early_stopping, "early_stopping", (bool, np.bool))
-        stepped = ACTIVATIONS[self.activation].traced.derivative is None or self.loss == "zero_one"
-        if stepped and self.method == "backprop":
+        if self.method == "backprop" and not learner.is_smooth(self.activation, self.loss):
             raise ValueError(
                 f"method='backprop' has no gradient with activation={self.activation!r} and "
                 f"loss={self.loss!r}; use method='neuron_search', which needs none"
@@ -89,7 +88,8 @@ class Estimator(BaseEstimator, abc.ABC):
 
     def _forget(self) -> None:
         """So that a `fit` that fails leaves no mixture of two models."""
-        vars(self).pop("_course", None)
+        if self.__sklearn_is_fitted__():
+            del self._course
 
     def _fit(self, table: Table) -> Self:
         random, held_out = self._generator(), None
@@ -191,11 +191,11 @@ class Estimator(BaseEstimator, abc.ABC):
 
     def _batch_size(self, rows: int) -> int:
         """One of a few sizes, unless the user chose it, because each is compiled apart."""
+        enough = max(_BATCH, 2 ** (rows - 1).bit_length())
         if self.batch_size != "auto":
-            enough = max(_BATCH, 2 ** (rows - 1).bit_length())
             return min(whole_number(self.batch_size, "batch_size, unless 'auto',"), enough)
         if self.method == "weight_search":
-            return _TRIAL_BATCH
+            return min(_TRIAL_BATCH, enough)
         return _BATCH if rows < _MANY_ROWS else _LARGE_BATCH
 
     def _rates(self, rows: int) -> Rates:

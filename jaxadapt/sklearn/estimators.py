@@ -47,10 +47,10 @@ class AdaptClassifier(ClassifierMixin, Estimator):
             ``"sign"`` and ``"heaviside"``.
         method: ``"neuron_search"``, ``"weight_search"`` (hill climbing) or ``"backprop"``.
         loss: ``"log_loss"``, or ``"zero_one"``, the error rate itself.
-        alpha: The strength of weight decay, relative to a default that suits the table's shape.
-            Raise it against overfitting. Weight search has no decay.
-        batch_size: The rows in a step. ``"auto"`` is 32, or 128 from 4,096 rows on, or 256 in
-            weight search.
+        alpha: The strength of weight decay, on a scale that allows for the table's shape. Raise it
+            against overfitting. Weight search ignores it if the activation or the loss is a step.
+        batch_size: The rows in a step. ``"auto"`` is 32, or 128 from 4,096 rows on. In weight
+            search it is the whole table, up to 1,024 rows.
         learning_rate_init: Adam's rate. Weight search adapts its own step size instead.
         max_iter: The most iterations. One is a pass over the rows, or several over a small table:
             at least 32 steps, or 256 trials of weight search.
@@ -209,7 +209,7 @@ class AdaptRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         *,
         method: str = "neuron_search",
         loss: str = "squared_error",
-        alpha: float = 1.0,
+        alpha: float = 1.5,
         batch_size: int | str = "auto",
         learning_rate_init: float = 0.01,
         max_iter: int = 200,

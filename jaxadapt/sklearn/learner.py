@@ -23,11 +23,13 @@ from jaxadapt.methods.weight_search import weight_search
 from jaxadapt.networks import activations
 from jaxadapt.networks.layered import mlp
 from jaxadapt.running.online import Online, State, online
+from jaxadapt.sklearn.penalty import Penalised
 from jaxadapt.sklearn.table import Arrays, Table
 
 _WIDTH_STEP = 16
 _MOST_STEPS_IN_A_CALL = 32
 _MOST_VALUES_IN_A_CALL = 2**22
+_PENALTY = 0.01  # About what a unit of Adam's decay amounts to, at the usual noise of its updates.
 _AVERAGED_SHARE, _LONGEST_AVERAGE = 0.1, 1000
 
 
@@ -70,7 +72,7 @@ class Recipe(NamedTuple):
 
 
 class Rates(NamedTuple):
-    """The numeric settings of Adam, in float32."""
+    """The learning rate and the weight decay, in float32."""
 
     learning: Any
     decay: Any
@@ -88,6 +90,11 @@ def padded_width(features: int) -> int:
     return -(-features // _WIDTH_STEP) * _WIDTH_STEP
 
 
+def is_smooth(activation: str, loss: str) -> bool:
+    """Whether neither is a step."""
+    return ACTIVATIONS[activation].traced.derivative is not None and loss != "zero_one"
+
+
 def _learner(recipe: Recipe, rates: Rates) -> Online:
     def adam(rate: Array) -> optax.GradientTransformation:
         decay = rates.decay / (1 + rate * rates.decay)  # The implicit step never overshoots zero.
@@ -97,7 +104,9 @@ def _learner(recipe: Recipe, rates: Rates) -> Online:
 
     net, loss = mlp(recipe.sizes, ACTIVATIONS[recipe.activation].traced), LOSSES[recipe.loss]
     if recipe.method == "weight_search":
-        return online(net, loss, weight_search())
+        # A step does not see the weights' size, so a penalty would shrink them without end.
+        strength = _PENALTY * rates.decay * float(is_smooth(recipe.activation, recipe.loss))
+        return online(net, loss, Penalised(weight_search(), strength))
     factory = backprop if recipe.method == "backprop" else neuron_search
     return online(net, loss, factory(rates.learning, adam))
 
@@ -146,7 +155,11 @@ def advance(
     random: np.random.Generator,
 ) -> tuple[Progress, float]:
     """Take ``steps`` steps on a standardised table. Gives the mean loss of their batches too."""
-    batches = table.draw(random, steps * recipe.batch_size).reshape(steps, -1)
+    if recipe.method == "weight_search" and table.size <= recipe.batch_size:
+        # One unchanging batch is one fixed hill, on which no lucky draw can lead downhill.
+        batches = table.draw(np.random.default_rng(0), recipe.batch_size)[None]
+    else:
+        batches = table.draw(random, steps * recipe.batch_size).reshape(steps, -1)
     room = _MOST_VALUES_IN_A_CALL // (recipe.batch_size * recipe.sizes[0])
     length, loss, total = min(max(room, 1), _MOST_STEPS_IN_A_CALL), 0.0, np.float32(0)
     for first in range(0, steps, length):

@@ -1,0 +1,33 @@
+"""Weight decay for a method that has no optimizer to apply it."""
+
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxadapt.methods.base import Info, Method, Problem
+from jaxadapt.trees import record
+
+
+@record
+class Penalised(Method):
+    """A search of ``loss + strength * sum(weights ** 2)`` on a layered network."""
+
+    search: Method
+    strength: Array
+    monotone: ClassVar[bool] = True
+
+    def _penalised(self, problem: Problem) -> Problem:
+        def loss(point: Array) -> Array:
+            squares = sum(jnp.square(layer["w"]).sum() for layer in problem.params(point))
+            return problem.loss(point) + self.strength * squares
+
+        return problem._replace(loss=loss)
+
+    def init(self, point: Array, problem: Problem) -> Any:
+        """The search's own state."""
+        return self.search.init(point, self._penalised(problem))
+
+    def step(self, key: Array, state: Any, problem: Problem) -> tuple[Any, Info]:
+        """The search's own step."""
+        return self.search.step(key, state, self._penalised(problem))
