@@ -67,9 +67,12 @@ class Checkpoint:
         """Read the file if there is one."""
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"checkpoint must be the path of a file, got {path!r}")
-        path = hosts.own_path(os.path.expanduser(path))
-        if os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
+        # Absolute, so that a change of directory during the run does not move the file.
+        path = os.path.abspath(os.path.expanduser(path))
+        folder = os.path.dirname(path)
+        if os.path.isdir(path) or not os.path.isdir(folder) or not os.access(folder, os.W_OK):
             raise ValueError(f"checkpoint={path!r} must name a file in a folder that is writable")
+        path = hosts.own_path(path)
         contents = storage.load(path) if os.path.exists(path) else Contents([])
         sound = isinstance(contents, Contents) and isinstance(contents.runs, list)
         if not sound or not all(map(_is_sound, contents.runs)):
@@ -113,5 +116,9 @@ class Checkpoint:
 
 
 def _is_sound(saved: Any) -> bool:
-    kinds = dict, str, int, int, list, dict
-    return isinstance(saved, Saved) and all(map(isinstance, saved, kinds)) and saved.step >= 0
+    return (
+        isinstance(saved, Saved)
+        and list(map(type, saved)) == [dict, str, int, int, list, dict]
+        and all(isinstance(digest, str) for digest in saved.fingerprint.values())
+        and saved.step >= 0
+    )

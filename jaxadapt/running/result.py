@@ -68,11 +68,17 @@ class Result:
         return self._of_best(self.loss)
 
     def curves(self, metric: str = "loss") -> tuple[np.ndarray, np.ndarray]:
-        """The evaluations at each record, and a metric's values there, for each restart."""
+        """The evaluations at each record, and a metric's values there, for each restart.
+
+        If the steps of a restart vary in cost, each is taken at their mean.
+        """
         if metric not in self.history:
             raise ValueError(f"metric must be one of {list(self.history)}, got {metric!r}")
-        cost = np.asarray(self.evaluations) / np.maximum(np.asarray(self.steps), 1)
-        return np.asarray(self.history["step"]) * cost[:, None], np.asarray(self.history[metric])
+        spent, steps = np.asarray(self.evaluations)[:, None], np.asarray(self.steps)[:, None]
+        # A search that knows its start's loss has paid for that as for one more step.
+        start = int(np.all(spent % (steps + 1) == 0))
+        cost = spent / np.maximum(steps + start, 1)
+        return (np.asarray(self.history["step"]) + start) * cost, np.asarray(self.history[metric])
 
     def plot(self, metric: str = "loss", *, ax: "Axes | None" = None, label: Any = None) -> "Axes":
         """Draw the median of a metric over the restarts, with quartiles, against evaluations."""

@@ -216,7 +216,10 @@ class Study:
                 cell.rates()[metric] if is_rate else statistics.median(cell.measure(metric))
             )
         name = metric.replace("_", " ") if metric in _RATES else f"median {metric}"
-        return plots.against_setting(series, xlabel=setting, ylabel=name, ax=ax)
+        ax = plots.against_setting(series, xlabel=setting, ylabel=name, ax=ax)
+        if metric == "success_rate":
+            ax.set(yscale="linear", ylim=(-0.02, 1.02))
+        return ax
 
 
 storage.register(Study, "Study", as_saved=("seeds", "target"))
