@@ -141,9 +141,10 @@ def _quartiles(
         counts, values = counts[kept] if len(counts) > 1 else counts, values[kept]
     if not np.all(np.isfinite(counts)) or np.any(counts[:, 1:] < counts[:, :-1]):
         raise ValueError(f"The evaluations of series {label!r} must be finite and never fall.")
-    # The ends of the shorter runs would add points where the rest have no record, and so stairs.
     first = counts[:, 0].max()
-    grid = np.unique(np.maximum(counts[counts[:, -1].argmax()], first))
+    grid = np.unique(np.maximum(counts, first))
+    if len(grid) > _MAX_POINTS:  # Most are then the ends of runs, which would only draw stairs.
+        grid = np.unique(np.maximum(counts[counts[:, -1].argmax()], first))
     if len(grid) > _MAX_POINTS:  # Half are spaced for a linear axis, and half for a log axis.
         ranks = [space(1, len(grid), _MAX_POINTS // 2) for space in (np.linspace, np.geomspace)]
         grid = grid[np.unique(np.round(ranks).astype(int)) - 1]
