@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 _SUCCESS_RATE, _SPEED = 0.37, 0.75
+_AUDIT = 0.56  # The step would hold under pure noise at (1/2 - 0.37) / (1/4) = 0.52.
 _OPENING_GROWTH, _OPENING_SHRINK = 2.0, 0.7
 _WANDER, _RUNAWAY = 16.0, 1e15  # Limits of the step, as multiples of the start's size.
 _STRETCH_RATE, _LEAST_STRETCH = 0.45, 1e-10
@@ -47,6 +48,10 @@ def init_control(step_size: Array, point: Array) -> Control:
     return Control(step_size, jnp.ones_like(point), extent, jnp.ones((), bool))
 
 
+def _speed(control: Control) -> float:
+    return _SPEED / (1 + math.sqrt(control.stretch.size))
+
+
 def has_run_away(control: Control) -> Array:
     """Whether steps have grown so large that the loss must have no lower bound."""
     largest = float(jnp.finfo(control.step_size.dtype).max) * 1e-13
@@ -60,7 +65,7 @@ def adapt(control: Control, outcome: Outcome, draw: Array, mirrored: Array) -> C
     grows if large draws succeed, and shrinks if they fail in both directions.
     """
     size = control.step_size
-    speed = _SPEED / (1 + math.sqrt(draw.size))
+    speed = _speed(control)
     grown = jnp.where(
         control.opening & outcome.level,
         size * _OPENING_GROWTH,
@@ -84,6 +89,29 @@ def adapt(control: Control, outcome: Outcome, draw: Array, mirrored: Array) -> C
         control.extent,
         control.opening & (outcome.level | ~outcome.better),
     )
+
+
+class Audit(NamedTuple):
+    """Under noise, the point that the search has just left, for a second hearing on fresh noise.
+
+    Noise alone makes half of all trials succeed, so the rate of success would inflate the step and
+    send the point on a random walk. A move that is lost at its audit is undone and shrinks the
+    step, which so falls as the signal fades, with no schedule and whatever the noise's size.
+    """
+
+    point: Array
+    successes: Array
+    """How many await the audit; it is due if any do."""
+
+
+def overturn(control: Control, audit: Audit) -> Control:
+    """Take back the growth that lucky successes caused.
+
+    Under pure noise half the trials succeed and half of those are overturned. With this penalty
+    the step then shrinks slightly, and it holds where moves really gain.
+    """
+    penalty = _AUDIT * _speed(control) * audit.successes
+    return control._replace(step_size=control.step_size * jnp.exp(-jnp.minimum(penalty, 1)))
 
 
 class Mirror(NamedTuple):

@@ -17,7 +17,7 @@ from jaxadapt import noise
 from jaxadapt.methods import step_control, trends
 from jaxadapt.methods.base import Info, Method, Problem, Setting, number, value_at
 from jaxadapt.methods.forecast import Forecaster, forecaster
-from jaxadapt.methods.step_control import Control, Mirror
+from jaxadapt.methods.step_control import Audit, Control, Mirror, Outcome
 from jaxadapt.networks.base import whole_number
 from jaxadapt.trees import Tree, record, select, static
 
@@ -32,6 +32,7 @@ class State(NamedTuple):
     trends: trends.Trends
     memory: Any
     """The forecaster's."""
+    audit: Audit | None
 
 
 class Trial(NamedTuple):
@@ -43,6 +44,7 @@ class Trial(NamedTuple):
     direction: Array
     mirrored: Array
     following: tuple[Array, ...]
+    audits: Array
 
 
 def comparable(loss: Array) -> Array:
@@ -80,6 +82,7 @@ class WeightSearch(Method):
             step_control.init_mirror(loss) if self.adaptive else None,
             trends.init(point, self.averages),
             None if self.forecast is None else self.forecast.init(point),
+            Audit(point, jnp.zeros_like(loss)) if self.adaptive and not problem.fixed else None,
         )
 
     def propose(self, key: Array, state: State, time: Array, scale: Array | None) -> Trial:
@@ -89,7 +92,8 @@ class WeightSearch(Method):
         if state.mirror is not None:
             words = jnp.where(mirrored, state.mirror.key, words)
         draw = self.law(noise.wrap(words), point.shape, point.dtype)
-        following = trends.due(state.trends, time, ~mirrored)
+        # Under noise, a long step along the forecast wins too often by luck.
+        following = trends.due(state.trends, time, ~mirrored & (state.audit is None))
         if state.control is None:
             direction, step_size = draw, value_at(self.step_size, time, point.dtype)
         else:
@@ -100,11 +104,27 @@ class WeightSearch(Method):
         step = step_size * (direction if scale is None else scale * direction)
         if self.forecast is not None:
             step = step + self.forecast.predict(state.memory, point)
-        return Trial(point + step, words, draw, direction, mirrored, following)
+        if state.audit is None:
+            return Trial(point + step, words, draw, direction, mirrored, following, jnp.bool(False))
+        audits = state.audit.successes > 0
+        point = jnp.where(audits, state.audit.point, point + step)
+        return Trial(point, words, draw, direction, mirrored, following, audits)
 
     def update(self, state: State, trial: Trial, loss: Array) -> State:
         """Keep the trial or return from it, and learn from how it went."""
         outcome = step_control.judge(state.loss, loss)
+        new = self._learn(state, trial, loss, outcome)
+        if state.audit is None or state.control is None:
+            return new
+        successes = state.audit.successes + outcome.better.astype(loss.dtype)
+        new = new._replace(audit=Audit(state.point, successes))
+        control = step_control.overturn(state.control, state.audit)
+        undone = state._replace(point=trial.point, loss=loss, control=control)
+        heard = select(outcome.better, undone, state)
+        heard = heard._replace(audit=Audit(state.point, jnp.zeros_like(successes)))
+        return select(trial.audits, heard, new)
+
+    def _learn(self, state: State, trial: Trial, loss: Array, outcome: Outcome) -> State:
         accepted, control, mirror, memory = outcome.better, None, None, None
         if state.control is not None and state.mirror is not None:
             accepted |= outcome.rise == 0  # Moving on a tie is what crosses a plateau.
@@ -122,6 +142,7 @@ class WeightSearch(Method):
             mirror,
             trends.update(state.trends, trial.following, trial.direction, outcome.better),
             memory,
+            state.audit,
         )
 
     def step(self, key: Array, state: State, problem: Problem) -> tuple[State, Info]:
@@ -161,7 +182,8 @@ def weight_search(
 
     It needs nothing but the loss, and suits up to a few thousand parameters. The step size and each
     parameter's scale adapt, a failed trial may be mirrored, and exponential averages of the
-    accepted steps forecast the next one.
+    accepted steps forecast the next one. With minibatches or noise, a trial and the current point
+    are scored on the same batch or key, and a move must win a second time on the next one.
 
     Args:
         step_size: The first trial moves each parameter by up to this much. It adapts from there.

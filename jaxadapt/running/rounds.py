@@ -69,8 +69,14 @@ def begin(
         candidates,
         noisy,
     )
-    # A problem that is not fixed is never evaluated at the start, so any loss will do.
-    unknown = Problem(jnp.sum, False, 1, jnp.asarray, jnp.int32(0), scale=space.step_scale)
+    unknown = Problem(
+        lambda point: jnp.full((), jnp.inf, point.dtype),  # Until the first round is told.
+        fixed=not noisy,
+        cost=1,
+        params=jnp.asarray,
+        time=jnp.int32(0),
+        scale=space.step_scale,
+    )
     state = method.init(start.point, unknown)
     return _propose(setup, state, stopping.begin(state.loss))
 
