@@ -51,7 +51,7 @@ def test_passes_scikit_learns_checks(kind):
 
 @pytest.mark.parametrize("name", benchmark.TABLES)
 def test_defaults_meet_the_floors_on_raw_data(name):
-    # MLPClassifier scores 0.94 on these folds of the digits.
+    # MLPClassifier scores 0.933 on these folds of the digits.
     floor = {"wine": 0.95, "breast cancer": 0.96, "digits": 0.93, "diabetes": 0.40}[name]
     kind, load = benchmark.TABLES[name]
     assert cross_val_score(kind(random_state=0), *load(), cv=5).mean() >= floor
