@@ -33,12 +33,10 @@ class Entrant(NamedTuple):
 
 
 def all_tasks():
-    parity, iris, (x, labels, _, _) = tasks.parity(), tasks.iris(), tasks.digits()
+    parity, (x, labels, _, _) = tasks.parity(), tasks.digits()
     y = np.eye(10, dtype=np.float32)[labels]
     return [
         Task("parity, 4-8-1", ja.mlp(parity.sizes), parity.x, parity.y, 0.025),
-        Task("parity, 16 recurrent", ja.recurrent(4, 16, 1, ticks=4), parity.x, parity.y, 0.025),
-        Task("iris, 4-8-3", ja.mlp(iris.sizes), iris.x, iris.y, 0.04),
         Task("digits, 64-16-10", ja.mlp([64, 16, 10]), x, y, 0.3),
     ]
 

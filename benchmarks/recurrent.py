@@ -123,20 +123,20 @@ def forecasts(seeds, thousand):
 def memory(seeds, thousand):
     rows = [
         (f"delay {delay}, within {thousands * thousand:,}", xor, delay, thousands * thousand)
-        for delay, thousands in ((5, 20), (10, 100))
+        for delay, thousands in ((5, 20), (10, 20))
     ]
     compare("passes to 99% on delayed XOR, 32 neurons", rows, seeds)
 
 
 def long_memory(seeds, thousand):
-    passes = 300 * thousand
+    passes = 100 * thousand
     rows = [(f"delay 20, within {passes:,}", xor, 20, passes)]
     compare("passes to 99% on delayed XOR, 32 neurons", rows, seeds)
 
 
 def classic(seeds, thousand):
     neurons = digits(2 * thousand, restarts=seeds, method=ja.classic.neuron_search())
-    weights = digits(60 * thousand, restarts=seeds, method=ja.classic.weight_search())
+    weights = digits(50 * thousand, restarts=seeds, method=ja.classic.weight_search())
     timing.table(
         ("passes to 90%", "classic neuron search", "classic weight search"),
         [("digits, 32 neurons, 3 ticks", show(neurons), show(weights))],

@@ -38,8 +38,8 @@ def loop(learner, state, samples):
 def test_every_method_learns_and_carries_on_from_a_file(net, method, tmp_path):
     learner = ja.online(net, method=METHODS[method])
     start = state = learner.init(KEY)
-    losses = []
-    for x, y in zip(X[:6000].reshape(-1, 8, 3), Y[:6000].reshape(-1, 8, 1), strict=True):
+    losses, size = [], 1 if method == "classic neurons" else 8  # It holds an offset over the ticks.
+    for x, y in zip(X[:6000].reshape(-1, size, 3), Y[:6000].reshape(-1, size, 1), strict=True):
         state, info = learner.update(state, x, y)
         losses.append(float(info.loss))
     assert np.mean(losses[-100:]) < Y[:6000].var() / 4

@@ -126,8 +126,11 @@ class ThreeStages(Method):
         trace = net.trace(params, row.patterns)
         loss = model.score(trace.output, row.targets)
         sites, structure = jax.tree.flatten(trace.pre_activations)
-        # An offset is held over the ticks, so it answers to their mean input.
-        inputs = [z.reshape(-1, z.shape[-1]).mean(0) for z in net.layer_inputs(row.patterns, trace)]
+        # An offset is held over the ticks, so it answers to their mean input after the warm-up.
+        inputs = [
+            z.reshape(-1, z.shape[-1])[net.warm_up :].mean(0)
+            for z in net.layer_inputs(row.patterns, trace)
+        ]
         dtype, none = state.path.dtype, jnp.zeros_like(state.path)
         step_size = value_at(self.step_size, time, dtype)
         ahead = none if self.forecast is None else self.forecast.predict(state.memory, state.path)

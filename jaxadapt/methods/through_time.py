@@ -24,7 +24,8 @@ from jaxadapt.methods.base import Info, Method, Problem, Setting
 from jaxadapt.methods.batch import Batch, Rows
 from jaxadapt.methods.descent import Descent, Optimizer
 from jaxadapt.methods.weight_fit import Rule, fit_weights, solve_damped
-from jaxadapt.networks.base import BuiltIn, Layer
+from jaxadapt.networks.base import Layer
+from jaxadapt.networks.recurrent import Recurrent
 from jaxadapt.trees import Tree, cast_like, record, static, working_dtype
 
 
@@ -46,6 +47,7 @@ _RATE, _OPTIMIZER_RATE = 0.025, 3e-3
 _USUAL_PATTERNS, _USUAL_NEURONS, _LARGEST_GROUP = 16, 16, 32
 # How many patterns each running average remembers.
 _GRAM_MEMORY, _MOVEMENT_MEMORY, _ERROR_MEMORY = 150, 70, 300
+_USUAL_DISCOUNT, _MOST_DISCOUNT = 0.9, 0.97
 _LEAST_REMAINING, _OUTLIER = 3e-3, 10.0
 _INFORMATIVE, _ADAPTATION, _LEAST_STEP_THROUGH_STEPS, _MOST_STEP = 0.3, 0.2, 0.3, 2.0
 
@@ -90,7 +92,7 @@ class ThroughTime(Method):
 
     learning_rate: Setting | None
     step_size: Array
-    discount: Array
+    discount: Array | None
     optimizer: Optimizer | None = static()
     decay: bool = static()
     weight_fit: Rule | None = static()
@@ -129,8 +131,9 @@ class ThroughTime(Method):
         self, key: Array, state: State, batch: Batch, problem: Problem
     ) -> tuple[State, Array]:
         net, rows, dtype = batch.model.net, batch.rows, state.error.dtype
-        assert isinstance(net, BuiltIn)
-        params, discount = batch.params(state.point), jnp.asarray(self.discount, dtype)
+        assert isinstance(net, Recurrent)
+        params = batch.params(state.point)
+        discount = jnp.asarray(_discount(net) if self.discount is None else self.discount, dtype)
         pair = tick_trials.search(key, batch, params, self._step_sizes(state, batch), discount)
         inputs = jax.vmap(net.layer_inputs)(rows.patterns, pair.trace)
         updates, layers = [], []
@@ -140,9 +143,16 @@ class ThroughTime(Method):
             update, averages = self._fit(state, site, rows, z.astype(dtype), slopes)
             updates.append(update)
             layers.append(averages)
+        if (
+            net.sequential
+        ):  # Longer credit is noisier, and a long memory is easily walked away from.
+            caution = (1 - jnp.clip(discount, _USUAL_DISCOUNT, _MOST_DISCOUNT)) / (
+                1 - _USUAL_DISCOUNT
+            )
+            updates[0] = jax.tree.map(lambda leaf: caution * leaf, updates[0])
         first_rate = self.learning_rate
         if first_rate is None:
-            first_rate = np.array(self._default_rate(rows.size, len(params[0]["b"])))
+            first_rate = np.array(self._default_rate(rows.size, net.neurons))
         rate = descent.current_rate(first_rate, self.decay, problem, dtype)
         update = cast_like(batch.model.partition.split(updates)[0], state.point)
         optimizer = self.optimizer or optax.sgd
@@ -202,6 +212,12 @@ class ThroughTime(Method):
         fit = jnp.where(movement > 0, fit / movement, 0)
         fit *= tuning.pace * state.remaining**tuning.pace_power
         return {"w": fit[:-1], "b": fit[-1]}, Averages(gram, movement)
+
+
+def _discount(net: Recurrent) -> float:
+    """Credit lasts longer if the network can remember more, having more neurons for each input."""
+    fading = (1 - _USUAL_DISCOUNT) * (_USUAL_NEURONS * net.inputs / net.neurons) ** 2
+    return min(max(1 - fading, _USUAL_DISCOUNT), _MOST_DISCOUNT)
 
 
 def _mean_outer(left: Array, right: Array) -> Array:

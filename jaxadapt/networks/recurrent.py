@@ -18,13 +18,12 @@ from jaxadapt.networks.layered import random_layer
 from jaxadapt.networks.taps import Tap
 from jaxadapt.trees import Tree
 
-# The first weights' gains, among the neurons and from the input. A held pattern has few ticks in
-# which to mix. A sequence must forget rather than ring, and strong input would swamp its memory.
-_HELD_GAINS, _SEQUENCE_GAINS = (1.5, 1.0), (0.95, 0.3)
+# A held pattern has few ticks in which to mix; a sequence must forget rather than ring.
+_HELD_GAIN, _SEQUENCE_GAIN = 1.5, 0.9
 # With no bias, a tanh network is an odd function, and starts blind to any even part of the target.
 _BIAS = 0.35
 # A delay line keeps the past far longer than a rotation, if small biases keep it nearly linear.
-_LINE_GAINS, _LINE_BIAS, _SHORTEST_LINE = (1.05, 0.7), 0.1, 8
+_LINE_GAIN, _HEAD_GAIN, _LINE_BIAS, _SHORTEST_LINE = 1.05, 0.7, 0.1, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,18 +71,17 @@ class Recurrent(BuiltIn):
 
     def _delay_lines(self) -> tuple[Array, float]:
         """Each input heads a line in which every neuron repeats the one before, a tick later."""
-        gain, input_gain = _LINE_GAINS
         shift, heads = jnp.eye(self.neurons, k=self.inputs), jnp.eye(self.inputs, self.neurons)
-        return jnp.concatenate([gain * shift, input_gain * heads]), _LINE_BIAS
+        return jnp.concatenate([_LINE_GAIN * shift, _HEAD_GAIN * heads]), _LINE_BIAS
 
     def _rotation(self, key: Array) -> tuple[Array, float]:
         """A random orthogonal block, and normal weights from the input."""
         first, second = (noise.derive(key, index) for index in range(2))
         rotation, triangle = jnp.linalg.qr(random_layer(first, self.neurons, self.neurons)["w"])
-        gain, input_gain = _SEQUENCE_GAINS if self.sequential else _HELD_GAINS
+        gain = _SEQUENCE_GAIN if self.sequential else _HELD_GAIN
         blocks = [gain * rotation * jnp.sign(jnp.diag(triangle))[None]]
         if self.external is None:
-            blocks.append(input_gain * random_layer(second, self.inputs, self.neurons)["w"])
+            blocks.append(random_layer(second, self.inputs, self.neurons)["w"])
         return jnp.concatenate(blocks), _BIAS
 
     @property
