@@ -10,7 +10,7 @@ _SUCCESS_RATE, _SPEED = 0.37, 0.75
 _AUDIT = 0.56  # The step would hold under pure noise at (1/2 - 0.37) / (1/4) = 0.52.
 _OPENING_GROWTH, _OPENING_SHRINK = 2.0, 0.7
 _WANDER, _RUNAWAY = 16.0, 1e15  # Limits of the step, as multiples of the start's size.
-_STRETCH_RATE, _LEAST_STRETCH = 0.45, 1e-10
+_STRETCH_RATE, _RECOVERY, _LEAST_STRETCH = 0.45, 0.04, 1e-10
 _CURVATURE_RATE, _CURVATURE_DECAY = 0.2, 0.95
 
 
@@ -82,7 +82,9 @@ def adapt(control: Control, outcome: Outcome, draw: Array, mirrored: Array) -> C
     rate = jnp.where(
         outcome.level, 0, jnp.where(outcome.better, rate, -rate * mirrored.astype(rate.dtype))
     )
-    stretch = control.stretch * (1 + rate * (3 * jnp.square(draw) - 1))
+    # On level ground the stretches recover, or a coordinate would stay stuck on its terrace.
+    recovery = jnp.where(outcome.level & ~control.opening, _RECOVERY * jnp.sqrt(control.stretch), 0)
+    stretch = control.stretch * (1 + rate * (3 * jnp.square(draw) - 1) + recovery)
     return Control(
         jnp.maximum(size, float(jnp.finfo(size.dtype).tiny) * 1e3),
         jnp.clip(stretch, _LEAST_STRETCH, 1),
