@@ -1,0 +1,88 @@
+"""What can be checked of GPUs and TPUs on a CPU."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxadapt as ja
+from jaxadapt.engines import choice, fused
+
+KEY = jax.random.key(0)
+X = np.random.default_rng(0).normal(size=(16, 4)).astype(np.float32)
+Y = X[:, :1] * X[:, 1:2]
+LAYERED, RECURRENT = ja.mlp([4, 8, 1]), ja.recurrent(4, 6, 1, ticks=2)
+
+
+def lowered(platforms, net, **options):
+    def train(key):
+        return ja.fit(key, net, X, Y, steps=10, restarts=3, **options).loss
+
+    return jax.export.export(jax.jit(train), platforms=platforms)(KEY).mlir_module()
+
+
+@pytest.mark.parametrize(
+    ("net", "method"),
+    [
+        (LAYERED, ja.weight_search()),
+        (LAYERED, ja.neuron_search()),
+        (LAYERED, ja.neuron_search(trials="directions")),
+        (LAYERED, ja.backprop()),
+        (LAYERED, ja.classic.weight_search()),
+        (LAYERED, ja.classic.neuron_search()),
+        (RECURRENT, ja.neuron_search()),
+        (RECURRENT, ja.backprop()),
+    ],
+)
+def test_every_method_lowers_for_tpu_and_cuda_at_full_precision(net, method):
+    text = lowered(["tpu", "cuda"], net, method=method, engine="vmap")
+    products = re.findall(r"stablehlo\.dot_general.*", text)
+    assert products
+    assert all("HIGHEST" in product for product in products)
+
+
+def test_lanes_lower_for_tpu_and_cuda():
+    assert "while" in lowered(["tpu", "cuda"], LAYERED, method=ja.weight_search(), engine="lanes")
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="Mosaic GPU needs JAX 0.11")
+@pytest.mark.parametrize("method", [ja.weight_search(), ja.classic.weight_search()])
+def test_fit_lowers_to_one_fused_kernel(method, monkeypatch):
+    monkeypatch.setattr(
+        choice,
+        "choose",
+        lambda name, _, count, devices: choice.Engine(name, count, tuple(devices), 1),
+    )
+    text = lowered(["cuda"], LAYERED, method=method, engine="fused", target=1e-3)
+    assert len(re.findall(r"custom_call @mosaic_gpu", text)) == 1
+
+
+def test_the_kernel_is_refused_without_a_gpu_or_for_a_primitive_that_it_lacks():
+    def objective(w):
+        return jnp.sort(w)[1] ** 2
+
+    with pytest.raises(ValueError, match="GPU"):
+        ja.minimize(KEY, objective, jnp.ones(3), steps=5, engine="fused")
+    with pytest.raises(ValueError, match=r'sort.*engine="auto"'):
+        ja.minimize(KEY, objective, jnp.ones(3), steps=5, engine="fused-interpret")
+
+
+def test_a_kernel_that_disagrees_with_vmap_is_not_used(monkeypatch):
+    def miscompiled(function, axis, interpret):
+        def mapped(run):
+            run = jax.vmap(function, axis, axis)(run)
+            return run._replace(state=run.state._replace(point=run.state.point + 0.01))
+
+        return mapped
+
+    def search(engine):
+        return ja.minimize(
+            KEY, lambda w: abs(w).sum(), jnp.ones(7), steps=30, restarts=4, engine=engine
+        )
+
+    monkeypatch.setattr(fused, "vmap", miscompiled)
+    with pytest.warns(UserWarning, match="disagrees"):
+        run = search("fused-interpret")
+    np.testing.assert_allclose(run.params, search("vmap").params, atol=1e-6)
