@@ -52,9 +52,9 @@ ENTRANTS = {
     "weights + forecast": Entrant(
         functools.partial(ja.classic.weight_search, forecast=True), WEIGHT_STEPS
     ),
-    "neurons": Entrant(ja.classic.neuron_search, NEURON_STEPS),
+    "neurons": Entrant(functools.partial(ja.classic.neuron_search, tolerance=0), NEURON_STEPS),
     "neurons + forecast": Entrant(
-        functools.partial(ja.classic.neuron_search, forecast=True), NEURON_STEPS
+        functools.partial(ja.classic.neuron_search, tolerance=0, forecast=True), NEURON_STEPS
     ),
     "modern, no average": Entrant(
         functools.partial(ja.neuron_search, optimizer=without_average, decay=False), RATES
@@ -207,7 +207,7 @@ reuse the layers below.
 targets for classes. The losses to reach on the whole set are {targets}.
 
 Each entrant's step size or learning rate is constant, and is the best of four on separate seeds.
-Its other settings are the defaults.
+Classic neuron search skips no pattern (`tolerance=0`). All other settings are the defaults.
 
 {costs}
 """

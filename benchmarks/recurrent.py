@@ -71,10 +71,12 @@ def xor(delay, passes, **options):
 
 def digits(steps, **options):
     x, labels, _, _ = tasks.digits()
-    net, y = ja.recurrent(64, 32, 10, ticks=3), np.eye(10, dtype=np.float32)[labels]
-    return passes_until(
-        lambda params: tasks.accuracy(net, params, x, labels) >= 0.9, net, x, y, steps, **options
-    )
+    net = ja.recurrent(64, 32, 10, ticks=3)
+
+    def is_solved(params):
+        return tasks.accuracy(net, params, x, labels) >= 0.9
+
+    return passes_until(is_solved, net, x, labels, steps, loss=ja.cross_entropy, **options)
 
 
 def forecast_error(values, split, ahead, passes, window=30, warm_up=10, **options):
@@ -135,11 +137,11 @@ def long_memory(seeds, thousand):
 
 
 def classic(seeds, thousand):
-    neurons = digits(2 * thousand, restarts=seeds, method=ja.classic.neuron_search())
-    weights = digits(50 * thousand, restarts=seeds, method=ja.classic.weight_search())
+    neurons = digits(thousand, restarts=seeds, method=ja.classic.neuron_search())
+    weights = digits(25 * thousand, restarts=seeds, method=ja.classic.weight_search())
     timing.table(
         ("passes to 90%", "classic neuron search", "classic weight search"),
-        [("digits, 32 neurons, 3 ticks", show(neurons), show(weights))],
+        [("digits, 32 neurons, 3 ticks, cross-entropy", show(neurons), show(weights))],
     )
 
 

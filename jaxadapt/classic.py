@@ -1,4 +1,4 @@
-"""The two algorithms of 1999, as published. Nothing adapts, and the data are taken as given.
+"""The two algorithms of 1999, as published. No step size adapts, and the data are taken as given.
 
 The paper's stopping rules are options of `fit` and `minimize`: ``target`` is H <= mu, and
 ``patience`` is no move for so many steps.
@@ -63,7 +63,7 @@ def neuron_search(
     learning_rate: Scheduled | None = None,
     *,
     trials: int = 10,
-    tolerance: ArrayLike = 0.0,
+    tolerance: ArrayLike | None = None,
     noise: str | Law = "uniform",
     forecast: bool | Forecaster = False,
     feasible: Callable[[list[Array]], Array] | None = None,
@@ -77,7 +77,8 @@ def neuron_search(
         learning_rate: psi, likewise. By default one over the layer's fan-in, or 1 for the other
             two kinds of ``weight_fit``.
         trials: Give up on a pattern after this many failures.
-        tolerance: Skip a pattern whose loss is at most this, mu.
+        tolerance: Skip a pattern whose loss is at most this, mu. By default it is 0.3 of the
+            running mean loss, which suits a loss in any units.
         noise: As in `weight_search`.
         forecast: ``True`` for `exponential_forecast`, or a `Forecaster` of your own. It sees the
             sum of the accepted offsets, and trials follow its prediction and the mirror image of
@@ -91,7 +92,7 @@ def neuron_search(
     return ThreeStages(
         setting(step_size, "step_size"),
         None if learning_rate is None else setting(learning_rate, "learning_rate", zero=True),
-        number(tolerance, "tolerance", zero=True),
+        None if tolerance is None else number(tolerance, "tolerance", zero=True),
         forecaster(exponential_forecast(pull=0.08) if forecast is True else forecast),
         whole_number(trials, "trials"),
         _law(noise),

@@ -221,7 +221,7 @@ def test_neuron_search_with_no_arguments_stops_by_either_rule():
     options = {"steps": 5000, "target": 1e-3, "patience": 300, "restarts": 4}
     run = ja.fit(KEY, net, X, Y, method=ja.classic.neuron_search(), **options)
     assert np.all(run.status == ja.Status.TARGET)
-    assert np.all((run.evaluations >= 8 * run.steps) & (run.evaluations <= 44 * run.steps))
+    assert np.all((run.evaluations > 4 * run.steps) & (run.evaluations <= 44 * run.steps))
     content = ja.fit(KEY, net, X, Y, method=ja.classic.neuron_search(tolerance=0.05), **options)
     assert np.all(content.status == ja.Status.STALLED)
     assert np.all(content.loss <= 0.05)

@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxadapt import noise
+from jaxadapt import noise, smoothing
 from jaxadapt.methods.base import Info, Method, Problem, Setting, value_at
 from jaxadapt.methods.batch import Batch, Rows
 from jaxadapt.methods.descent import largest
@@ -30,6 +30,9 @@ from jaxadapt.methods.weight_search import comparable
 from jaxadapt.networks.base import BuiltIn, Layer
 from jaxadapt.trees import Tree, ravel, record, static, unravel, working_dtype
 
+# By default mu is this share of the usual loss. Steps on easy patterns would mostly add noise.
+_EASY, _USUAL_RATE = 0.3, 0.01
+
 
 class State(NamedTuple):
     """The weights, the sum of the accepted offsets, and the forecaster's memory of that."""
@@ -37,6 +40,8 @@ class State(NamedTuple):
     point: Tree
     path: Array
     memory: Any
+    usual_loss: Array
+    """The running mean of the patterns' losses."""
 
 
 class Visit(NamedTuple):
@@ -65,7 +70,7 @@ class ThreeStages(Method):
 
     step_size: Setting
     learning_rate: Setting | None
-    tolerance: Array
+    tolerance: Array | None
     forecast: Forecaster | None
     trials: int = static()
     law: noise.Law = static()
@@ -86,7 +91,8 @@ class ThreeStages(Method):
                 "classic.neuron_search needs ja.mlp or ja.recurrent; use ja.neuron_search()"
             )
         path = jnp.zeros_like(ravel(_neurons(problem.patterns(), point)), working_dtype(point))
-        return State(point, path, None if self.forecast is None else self.forecast.init(path))
+        memory = None if self.forecast is None else self.forecast.init(path)
+        return State(point, path, memory, jnp.zeros((), path.dtype))
 
     def step(self, key: Array, state: State, problem: Problem) -> tuple[State, Info]:
         """Visit the batch's patterns in turn; least squares fits them all at once."""
@@ -115,7 +121,9 @@ class ThreeStages(Method):
         if self.forecast is not None:
             path += (_side(visits.trials - 1, path.dtype)[:, None] * visits.offsets).mean(0)
             memory = self.forecast.update(memory, path, visits.found.any())
-        return State(point, path, memory), (losses, visits)
+        loss = batch.rows.weigh(losses).mean().astype(path.dtype)
+        usual_loss = smoothing.correct(state.usual_loss, loss, _USUAL_RATE)
+        return State(point, path, memory, usual_loss), (losses, visits)
 
     def _search(
         self, batch: Batch, state: State, time: Array, key: Array, row: Rows
@@ -148,7 +156,10 @@ class ThreeStages(Method):
             offsets = jnp.where(found, offsets, 0)
             return Visit(visit.trials + 1, found, visit.responded | (trial_loss != loss), offsets)
 
-        solved = loss <= jnp.asarray(self.tolerance, loss.dtype)
+        if self.tolerance is None:
+            solved = (loss >= 0) & (loss <= _EASY * state.usual_loss.astype(loss.dtype))
+        else:
+            solved = loss <= jnp.asarray(self.tolerance, loss.dtype)
         start = Visit(jnp.int32(0), jnp.bool(False), solved, none)
         visit = lax.while_loop(
             lambda visit: ~(solved | visit.found) & (visit.trials < self.trials), attempt, start
