@@ -1,0 +1,86 @@
+"""What every engine and every method must do alike."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from landscapes import ROWS, SIZE, SPHERE, STEPS, landscape
+
+import jaxadapt as ja
+from jaxadapt import Status
+
+KEY = jax.random.key(0)
+ENGINES = ["vmap", "lanes", "fused-interpret"]
+RESTARTS = 32
+
+
+def search(engine, kind=SPHERE, start=(1.0,) * SIZE, steps=STEPS):
+    start = np.float32(start)
+    return ja.minimize(
+        KEY, landscape, start, steps=steps, args=(kind,), restarts=RESTARTS, engine=engine
+    )
+
+
+@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize("engine", ENGINES)
+def test_hard_landscape(engine, name):
+    row = ROWS[name]
+    run = search(engine, row.kind, row.start)
+    row.check(run.params, run.loss, run.status)
+
+
+@pytest.mark.parametrize("engine", ENGINES[1:])
+def test_engines_draw_the_same_bits_and_agree(engine):
+    def both(**options):
+        return search(engine, **options), search("vmap", **options)
+
+    # From zero, the first point is the step size times the draw, with one rounding.
+    one, other = both(kind=ROWS["no lower bound"].kind, start=np.zeros(SIZE), steps=1)
+    assert np.any(one.params)
+    np.testing.assert_array_equal(one.params, other.params)
+    one, other = both(steps=20)
+    np.testing.assert_allclose(one.params, other.params, atol=1e-5)
+    one, other = (np.log(run.loss) for run in both(steps=600))
+    assert abs(one.mean() - other.mean()) < 4 * np.sqrt(2 * other.var() / RESTARTS)
+
+
+METHODS = {
+    "weight search": ja.weight_search,
+    "neuron search": lambda size: ja.neuron_search(size / 3),
+    "backprop": lambda size: ja.backprop(size / 3),
+    "classic weight search": ja.classic.weight_search,
+    "classic neuron search": ja.classic.neuron_search,
+}
+NET = ja.mlp([2, 4, 1])
+X = np.random.default_rng(0).normal(size=(16, 2)).astype(np.float32)
+Y = np.tanh(X[:, 0] - X[:, 1])
+
+
+def error(params):
+    return jnp.mean((NET.apply(params, X)[:, 0] - Y) ** 2) / 2
+
+
+@pytest.mark.parametrize("make", METHODS.values(), ids=METHODS)
+def test_method(make):
+    def fit(size=0.1, key=KEY, **options):
+        options = {"steps": 400, "target": 0.0, "max_evaluations": 10**9, "restarts": 2} | options
+        return ja.fit(key, NET, X, Y, method=make(size), **options)
+
+    start, run = fit(steps=0), fit()
+    assert jax.tree.structure(run.best) == jax.tree.structure(NET.init(KEY))
+    np.testing.assert_allclose(run.loss, jax.vmap(error)(run.params), rtol=1e-4)
+    assert (run.loss < start.loss / 5).all() and (run.steps == 400).all()
+    np.testing.assert_allclose(run.history["loss"][:, 0], start.loss, rtol=1e-5)
+
+    np.testing.assert_array_equal(fit().loss, run.loss)
+    assert (fit(key=jax.random.key(1)).loss != run.loss).all()
+    each = fit(np.array([0.1, 0.05])).loss
+    assert each[0] == run.loss[0] and each[1] == fit(0.05).loss[1] != run.loss[1]
+
+    target = float(start.loss.min()) / 2
+    early = fit(target=target)
+    assert (early.status == Status.TARGET).all() and (early.loss <= target).all()
+    assert (early.evaluations < run.evaluations).all()
+    limit = int(run.evaluations.min()) // 2
+    spent = fit(max_evaluations=limit).evaluations
+    assert ((0.95 * limit < spent) & (spent <= limit)).all()
