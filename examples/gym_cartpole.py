@@ -23,17 +23,23 @@ def episode(env, weights, seed):
 
 def train(env, seed, rounds):
     """A policy, and the episodes that it took."""
+    draws, spent = np.random.default_rng(seed), 0
+
+    def play(weights, start):
+        nonlocal spent
+        spent += 1
+        return episode(env, weights, int(start))
+
     search = ja.ask_tell(np.zeros(4), noisy=True, candidates=4)
-    state, streak = search.init(jax.random.key(seed)), 0
-    for start in np.random.default_rng(seed).integers(FRESH, size=rounds).tolist():
+    state = search.init(jax.random.key(seed))
+    for start in draws.integers(FRESH, size=rounds):
         # A round's candidates share one start, so that they differ only in their weights.
-        policies = search.ask(state)
-        returns = [episode(env, weights, start) for weights in policies]
-        streak = streak + 1 if returns[0] == FULL_RETURN else 0
-        state = search.tell(state, -np.array(returns))
-        if streak == STREAK:
-            return policies[0], state.evaluations
-    return state.params, state.evaluations
+        state = search.tell(state, [-play(weights, start) for weights in search.ask(state)])
+        if state.loss == -FULL_RETURN and all(
+            play(state.params, other) == FULL_RETURN for other in draws.integers(FRESH, size=STREAK)
+        ):
+            break
+    return state.params, spent
 
 
 def main(seed=0, rounds=1000, episodes=100):

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax.flatten_util import ravel_pytree
 
 import jaxadapt as ja
@@ -260,6 +259,8 @@ def test_flax_batch_norm_is_refused_unless_its_statistics_are_frozen():
 
 
 def test_nnx_batch_norm_is_refused_unless_its_statistics_are_frozen():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # It lags behind the newest JAX.
+
     def init(key):
         return nnx.BatchNorm(2, use_running_average=True, rngs=nnx.Rngs(key))
 
