@@ -36,7 +36,7 @@ def parity(seeds: int = 128, steps: int = 5000) -> ja.Study:
     task = functools.partial(
         ja.fit, net=ja.mlp([4, 8, 1]), x=x, y=x.prod(1), steps=steps, target=0.01
     )
-    methods = {
+    methods: dict = {
         "weight search": ja.weight_search(),
         "backpropagation": ja.grid(ja.backprop, learning_rate=[0.01, 0.1]),
     }

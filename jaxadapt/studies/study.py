@@ -95,7 +95,7 @@ def study(
     for place, group in list(enumerate(groups.values()))[1:]:
         with contextlib.suppress(driver.Accepted):
             run(place, group, driver.Rehearsal)
-    cells = {}
+    cells: dict[str, Cell] = {}
     for place, group in enumerate(groups.values()):
         cells |= _cells(group, run(place, group, Seeds), given)
     target = None if given.get("target") is None else float(given["target"])
@@ -195,7 +195,7 @@ def _stack(methods: list[Method], seeds: int) -> Method:
 
 def _cells(group: list[Entry], result: Result, given: dict[str, Any]) -> dict[str, Cell]:
     """Cut one run axis into its cells."""
-    metrics = {name: result.history[name] for name in given["metrics"]}
+    metrics: dict[str, Any] = {name: result.history[name] for name in given["metrics"]}
     if "validation_loss" in result.history:  # The weights kept need not be the last recorded.
         scored = {name: _score(given["metrics"][name], result.params) for name in metrics}
         metrics = {"validation_loss": result.ranking, **scored}
