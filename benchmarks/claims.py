@@ -141,7 +141,7 @@ def page(results, seeds, budget):
         batch=BATCH,
         near=NEAR,
         version=jax.__version__,
-        targets="; ".join(f"{task.name}: {task.target}" for task in all_tasks()),
+        targets=" and ".join(f"{task.target} for {task.name}" for task in all_tasks()),
         neurons=claim("ratio of passes", speed_up, ("weights", "neurons")),
         forecast=claim(
             "ratio of passes",
@@ -177,8 +177,8 @@ It holds where the whole interval is above 1, and fails where it is below.
 
 {neurons}
 
-Neuron search tries fewer numbers, but each success teaches it about one pattern only. So its lead
-follows the number of inputs to a neuron, and is not the factor N that the paper's count suggests.
+Neuron search tries fewer numbers, but each success teaches it about one pattern only. So it leads
+where the neurons have many inputs, and not on a small network.
 
 ## 2. The forecast speeds the search up
 
@@ -187,8 +187,8 @@ it is Adam's first moment.
 
 {forecast}
 
-A forecast needs accepted steps that agree. They do in weight search on a whole set, and much less
-when each comes from another batch or pattern.
+The forecast as published shows no gain on these networks. Adam's average does where each step sees
+the whole set, as on parity.
 
 ## 3. Together they come near backpropagation
 
@@ -206,6 +206,7 @@ reuse the layers below.
 `ja.neuron_search`. All use batches of {batch}, tanh, and half the squared error, with one-hot
 targets for classes. The losses to reach on the whole set are {targets}.
 
+With minibatches the target is checked only every so many steps, so fast runs can tie.
 Each entrant's step size or learning rate is constant, and is the best of four on separate seeds.
 Classic neuron search skips no pattern (`tolerance=0`). All other settings are the defaults.
 

@@ -26,6 +26,18 @@ _BIAS = 0.35
 _LINE_GAIN, _HEAD_GAIN, _LINE_BIAS, _SHORTEST_LINE = 1.05, 0.7, 0.1, 8
 
 
+def _orthogonalise(rows: Array) -> Array:
+    """Gram-Schmidt. Mapped over restarts, LAPACK's QR can hang on a CPU with few cores."""
+
+    def add(index: Array, done: Array) -> Array:
+        row = rows[index]
+        for _ in range(2):  # The second pass removes the rounding errors of the first.
+            row -= (done @ row) @ done
+        return done.at[index].set(row / jnp.sqrt(row @ row))
+
+    return lax.fori_loop(0, len(rows), add, jnp.zeros_like(rows))
+
+
 @dataclasses.dataclass(frozen=True)
 class Recurrent(BuiltIn):
     """See `recurrent`."""
@@ -77,9 +89,9 @@ class Recurrent(BuiltIn):
     def _rotation(self, key: Array) -> tuple[Array, float]:
         """A random orthogonal block, and normal weights from the input."""
         first, second = (noise.derive(key, index) for index in range(2))
-        rotation, triangle = jnp.linalg.qr(random_layer(first, self.neurons, self.neurons)["w"])
+        rotation = _orthogonalise(random_layer(first, self.neurons, self.neurons)["w"])
         gain = _SEQUENCE_GAIN if self.sequential else _HELD_GAIN
-        blocks = [gain * rotation * jnp.sign(jnp.diag(triangle))[None]]
+        blocks = [gain * rotation]
         if self.external is None:
             blocks.append(random_layer(second, self.inputs, self.neurons)["w"])
         return jnp.concatenate(blocks), _BIAS
