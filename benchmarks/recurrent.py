@@ -132,8 +132,11 @@ def memory(seeds, thousand):
 
 def long_memory(seeds, thousand):
     passes = 100 * thousand
-    rows = [(f"delay 20, within {passes:,}", xor, 20, passes)]
-    compare("passes to 99% on delayed XOR, 32 neurons", rows, seeds)
+    found = xor(20, passes, restarts=seeds, method=ja.neuron_search(discount=0.97))
+    timing.table(
+        ("passes to 99% on delayed XOR, 32 neurons", "neuron search, discount=0.97"),
+        [(f"delay 20, within {passes:,}", show(found))],
+    )
 
 
 def classic(seeds, thousand):

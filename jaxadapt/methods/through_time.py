@@ -92,7 +92,7 @@ class ThroughTime(Method):
 
     learning_rate: Setting | None
     step_size: Array
-    discount: Array | None
+    discount: Array
     optimizer: Optimizer | None = static()
     decay: bool = static()
     weight_fit: Rule | None = static()
@@ -133,7 +133,7 @@ class ThroughTime(Method):
         net, rows, dtype = batch.model.net, batch.rows, state.error.dtype
         assert isinstance(net, Recurrent)
         params = batch.params(state.point)
-        discount = jnp.asarray(_discount(net) if self.discount is None else self.discount, dtype)
+        discount = jnp.asarray(self.discount, dtype)
         pair = tick_trials.search(key, batch, params, self._step_sizes(state, batch), discount)
         inputs = jax.vmap(net.layer_inputs)(rows.patterns, pair.trace)
         updates, layers = [], []
@@ -212,12 +212,6 @@ class ThroughTime(Method):
         fit = jnp.where(movement > 0, fit / movement, 0)
         fit *= tuning.pace * state.remaining**tuning.pace_power
         return {"w": fit[:-1], "b": fit[-1]}, Averages(gram, movement)
-
-
-def _discount(net: Recurrent) -> float:
-    """Credit lasts longer if the network can remember more, having more neurons for each input."""
-    fading = (1 - _USUAL_DISCOUNT) * (_USUAL_NEURONS * net.inputs / net.neurons) ** 2
-    return min(max(1 - fading, _USUAL_DISCOUNT), _MOST_DISCOUNT)
 
 
 def _mean_outer(left: Array, right: Array) -> Array:
