@@ -139,7 +139,8 @@ def test_the_units_of_the_loss_and_rows_of_no_weight_change_nothing():
         def loss(output, target):
             return scale * jnp.square(output - target).sum()
 
-        y, weights = np.append(X[:-1, 0], last), np.arange(37) < 36
+        weights = np.arange(37) < 36
+        y = np.where(weights, X[:, 0], last)
         return ja.fit(KEY, net, X, y, loss=loss, steps=20, sample_weight=weights).best
 
     net = ja.recurrent(3, 4, 1, ticks=2)
