@@ -100,9 +100,8 @@ class ThreeStages(Method):
         group = batch.rows.size if self.weight_fit == "least_squares" else 1
         numbered = batch.rows, jnp.arange(batch.rows.size, dtype=jnp.int32)
         groups = jax.tree.map(lambda x: x.reshape(-1, group, *x.shape[1:]), numbered)
-        state, (losses, visits) = lax.scan(
-            lambda state, group: self._learn(key, problem, state, group), state, groups
-        )
+        learn = functools.partial(self._learn, key, problem)
+        state, (losses, visits) = lax.scan(learn, state, groups)
         loss = batch.rows.weigh(losses.ravel()).mean()
         diverged = ~(jnp.isfinite(loss) & jnp.isfinite(largest(state.point)))
         return state, Info(loss, visits.responded.any(), diverged, (visits.trials + 1).sum())

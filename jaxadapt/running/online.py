@@ -114,10 +114,11 @@ def _update(
     free, fixed = model.partition.split(state.params)
     key = noise.derive(noise.wrap(state.key), state.steps)
     batch = sample = Batch(model, fixed, model.with_keys(rows, noise.derive(key, 0)))
-    if continues and state.past is not None:
-        output, past, batch = _continue(sample, state.params, state.past)
+    past: Past | None = state.past
+    if continues and past is not None:
+        output, past, batch = _continue(sample, state.params, past)
     else:
-        output, past = net.apply(state.params, rows.patterns.x), state.past
+        output = net.apply(state.params, rows.patterns.x)
     score = sample.mean_score(output[None] if continues else output)
 
     like = jax.eval_shape(lambda: _start(method, batch, free))
