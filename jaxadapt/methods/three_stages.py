@@ -100,7 +100,7 @@ class ThreeStages(Method):
         group = batch.rows.size if self.weight_fit == "least_squares" else 1
         numbered = batch.rows, jnp.arange(batch.rows.size, dtype=jnp.int32)
         groups = jax.tree.map(lambda x: x.reshape(-1, group, *x.shape[1:]), numbered)
-        learn = functools.partial(self._learn, key, problem)
+        learn: Callable = functools.partial(self._learn, key, problem)
         state, (losses, visits) = lax.scan(learn, state, groups)
         loss = batch.rows.weigh(losses.ravel()).mean()
         diverged = ~(jnp.isfinite(loss) & jnp.isfinite(largest(state.point)))
