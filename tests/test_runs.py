@@ -8,7 +8,7 @@ import pytest
 import runs
 
 import jaxadapt as ja
-from jaxadapt.running import progress, runner
+from jaxadapt.running import eager, progress, runner
 from jaxadapt.running.programs import compile_programs
 
 
@@ -24,6 +24,26 @@ def test_where_time_is_cut_changes_no_bit(monkeypatch):
     expected = runs.minimize(restarts=500, steps=2000)
     monkeypatch.setattr(runner, "_GROWTH", 1)
     runs.assert_identical(runs.minimize(restarts=500, steps=2000), expected)
+
+
+def test_waves_of_restarts_change_no_bit(monkeypatch):
+    expected = runs.minimize(restarts=500)
+    monkeypatch.setattr(eager, "_WAVE", 128)
+    runs.assert_identical(runs.minimize(restarts=500), expected)
+
+
+def test_stopped_restarts_are_packed_away(monkeypatch):
+    busy, advance = [], runner.Runner._advance
+
+    def count(self, blocks, stop):
+        running = sum(self.blocks[index].running.sum() for index in blocks)
+        busy.append((len(blocks), -(-running // self.engine.width)))
+        advance(self, blocks, stop)
+
+    monkeypatch.setattr(runner.Runner, "_advance", count)
+    runs.minimize(restarts=1000, steps=20_000)
+    assert busy[0][0] == 16 and busy[-1][0] <= 2
+    assert all(needed > 0.75 * used for used, needed in busy)
 
 
 def test_new_keys_step_sizes_and_lengths_compile_nothing():

@@ -153,7 +153,7 @@ class WeightSearch(Method):
         loss = self._loss(trial.point, state.point, problem)
         new = self.update(state, trial, loss)
         cost = problem.cost * (1 if problem.fixed else 2)
-        responded = ~step_control.judge(state.loss, loss).level
+        responded = ~step_control.judge(state.loss, loss).level & jnp.isfinite(loss)
         return new, Info(new.loss, responded, self.has_diverged(new), cost)
 
     def has_diverged(self, state: State) -> Array:

@@ -7,19 +7,20 @@ import logging
 import jax
 import numpy as np
 
-from jaxadapt.engines import choice, hosts
+from jaxadapt.engines import blocks, choice, hosts
 from jaxadapt.engines.choice import Engine
 from jaxadapt.methods.base import Method
 from jaxadapt.running import kernel
 from jaxadapt.running.checkpoints import Checkpoint, Saved
 from jaxadapt.running.options import Options
-from jaxadapt.running.programs import Blueprint
+from jaxadapt.running.programs import Blueprint, compile_programs
 from jaxadapt.running.progress import Progress
 from jaxadapt.running.restart import End, Job
 from jaxadapt.running.runner import Runner
 from jaxadapt.tracing.snapshot import digest
 
 _LOG = logging.getLogger("jaxadapt")
+_WAVE = 2**13
 
 
 def run(
@@ -31,31 +32,41 @@ def run(
     options: Options,
 ) -> tuple[End, dict]:
     """Every restart's end, and its records at ``times``."""
-    horizon, checkpoint, count = int(job.horizon), options.checkpoint, len(hosts.share(len(seeds)))
+    horizon, checkpoint, mine = int(job.horizon), options.checkpoint, hosts.share(len(seeds))
     fingerprint, saved = recall(job, method, blueprint, seeds, options)
-    engine = choice.choose(options.engine, blueprint.survey.workload, count, choice.local_devices())
+    workload = blueprint.survey.workload
+    engine = choice.choose(options.engine, workload, len(mine), choice.local_devices())
     if checkpoint is not None and saved is not None:
-        engine = _recorded_engine(engine, saved, count, checkpoint)
+        engine = _recorded_engine(engine, saved, len(mine), checkpoint)
     if engine.is_fused:
         engine = kernel.verified(job, method, blueprint, engine)
-
-    runner = Runner(job, blueprint, engine, count, times)
-    details = {"engine": engine, "programs": runner.programs}  # For the device benchmark.
+    details = {"engine": engine, "programs": compile_programs(blueprint, engine)}  # For `bench`.
     _LOG.debug("engine %s, in blocks of %d", engine.name, engine.block, extra=details)
-    if checkpoint is not None and saved is not None:
-        runner.resume(saved, checkpoint)
-    else:
-        runner.start(seeds, method, len(seeds))
-    del saved
-    with contextlib.closing(Progress(options.progress, horizon)) as progress:
+
+    # Only one wave's state is in memory at a time, unless a checkpoint needs it all at one step.
+    size = len(mine) if checkpoint else engine.width * max(_WAVE // engine.width, engine.threads)
+    waves = np.split(np.arange(len(mine)), range(size, len(mine), size))
+
+    def run_wave(number: int) -> tuple[np.ndarray, tuple[End, dict]]:
+        chosen = mine[waves[number]]
+        runner = Runner(job, blueprint, engine, len(chosen), times)
+        if checkpoint is not None and saved is not None:
+            runner.resume(saved, checkpoint)
+        else:
+            settings = [np.broadcast_to(x, seeds.shape)[chosen] for x in jax.tree.leaves(method)]
+            runner.start(seeds[chosen], settings)
         for _ in runner.legs(horizon, checkpoint.clock.remaining if checkpoint else None):
-            progress.show(runner.step, runner.lowest_loss)
+            progress.show((number * horizon + runner.step) // len(waves), runner.lowest_loss)
             if checkpoint is not None and checkpoint.clock.remaining() <= 0:
                 checkpoint.write(lambda: runner.save(fingerprint))
-    if checkpoint is not None and checkpoint.is_behind(runner.step):
-        checkpoint.write(lambda: runner.save(fingerprint))
-    records = {name: array[:, :-1].swapaxes(0, 1) for name, array in runner.records.items()}
-    return hosts.pool((runner.finish(), records), len(seeds))
+        if checkpoint is not None and checkpoint.is_behind(runner.step):
+            checkpoint.write(lambda: runner.save(fingerprint))
+        return waves[number], runner.finish()
+
+    with contextlib.closing(Progress(options.progress, horizon)) as progress:
+        ends = map(run_wave, range(len(waves)))
+        outcome = next(ends)[1] if len(waves) == 1 else blocks.gather(ends, len(mine))
+    return hosts.pool(outcome, len(seeds))
 
 
 def recall(

@@ -54,12 +54,11 @@ def _rehearse(
     job: Job, method: Method, blueprint: Blueprint, engine: Engine, count: int
 ) -> np.ndarray:
     """Each restart's point after a few steps."""
-    method = jax.tree.map(lambda setting: np.ravel(setting)[0], method)
+    settings = [np.full(count, np.ravel(leaf)[0]) for leaf in jax.tree.leaves(method)]
     job = dataclasses.replace(job, horizon=np.int32(_STEPS))  # type: ignore[arg-type]
     runner = Runner(job, blueprint, engine, count, np.zeros(1, np.int32))
-    everyone = count * jax.process_count()
-    runner.start(np.arange(everyone, dtype=np.int32), method, everyone)
+    runner.start(np.arange(count, dtype=np.int32), settings)
     for _ in runner.legs(_STEPS):
         pass
-    free = jax.tree.leaves(runner.finish().parts[0])
+    free = jax.tree.leaves(runner.finish()[0].parts[0])
     return np.concatenate([leaf.reshape(count, -1).astype(np.float64) for leaf in free], 1)

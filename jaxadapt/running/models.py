@@ -41,14 +41,21 @@ def check_network(net: Any, loss: Any) -> None:
 def blank(net: Network, loss: LossFunction, params: Tree, trainable: Trainable, x: Any) -> Blank:
     """Trace the network on one pattern of ``x``. With no ``params``, `init` gives their shapes."""
     pattern = jax.ShapeDtypeStruct(x.shape[1:], jax.dtypes.canonicalize_dtype(x.dtype))
-    if params is None and trainable is None and not snapshot.holds_user_code((net, loss)):
-        return _cached_blank(net, loss, pattern, jax.enable_x64.value)
+    leaves, structure = jax.tree.flatten(params)
+    plain = trainable is None and all(map(is_array, leaves))
+    if plain and not snapshot.holds_user_code((net, loss)):
+        kinds = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
+        return _cached_blank(net, loss, structure, kinds, pattern, jax.enable_x64.value)
     return _blank(net, loss, params, trainable, pattern)
 
 
 @functools.lru_cache(maxsize=64)
-def _cached_blank(net: Network, loss: LossFunction, pattern: Any, x64: bool) -> Blank:
-    return _blank(net, loss, None, None, pattern)
+def _cached_blank(
+    net: Network, loss: LossFunction, structure: Any, kinds: tuple, pattern: Any, x64: bool
+) -> Blank:
+    # Only the shapes matter, so each leaf is one zero that takes no memory.
+    leaves = [np.broadcast_to(np.zeros((), kind.dtype), kind.shape) for kind in kinds]
+    return _blank(net, loss, structure.unflatten(leaves), None, pattern)
 
 
 def _blank(

@@ -32,7 +32,7 @@ class Survey(NamedTuple):
     step_cost: int | None
     """Evaluations in a step, or ``None`` if that varies."""
     quick: bool
-    """Whether a step is surely short."""
+    """Whether the sizes of its arrays bound the time of a step."""
     code: tuple[Any, ...]
     """The jaxprs of the start, a step and the finish."""
 
@@ -63,7 +63,7 @@ def survey(job: Job, method: Method) -> Survey:
         peak_bytes=2 * size_in_bytes(run) + 3 * max(map(_largest_array, code)),
         calls_python=any(map(snapshot.callbacks, code)),
     )
-    quick = not loops and not workload.calls_python and workload.step_bytes < 2**20
+    quick = not loops and not workload.calls_python
     first_cost = costs[0] if job.is_exact(method) else 0
     return Survey(run, end, workload, first_cost, costs[0], quick, code)  # type: ignore[arg-type]
 

@@ -15,7 +15,6 @@ import numpy as np
 from jaxadapt.engines import blocks, hosts
 from jaxadapt.engines.blocks import Block
 from jaxadapt.engines.choice import Engine
-from jaxadapt.methods.base import Method
 from jaxadapt.running.checkpoints import Checkpoint, Saved
 from jaxadapt.running.programs import SLOTS, Blueprint, compile_programs
 from jaxadapt.running.restart import End, Job
@@ -23,6 +22,7 @@ from jaxadapt.running.status import RUNNING, Status
 
 _CALL_SECONDS = 0.04  # Long enough to hide the cost of a call, short enough for Ctrl-C.
 _SHORTEST_CALL_SECONDS = 0.001
+_FIRST_BYTES, _FIRST_STEPS = 2**24, 256  # Bounds on the first leg, whose pace is unknown.
 _GROWTH = 32
 _FINISHED_AT_ONCE = 64
 
@@ -48,13 +48,12 @@ class Runner:
             for name, like in self.survey.end.record.items()
         }
 
-    def start(self, seeds: np.ndarray, method: Method, restarts: int) -> None:
-        """Start every restart. ``seeds`` and the settings cover all processes' ``restarts``."""
-        mine, rows = hosts.share(restarts), blocks.padded_rows(self.count, self.engine.width)
-        settings = [np.broadcast_to(leaf, (restarts,)) for leaf in jax.tree.leaves(method)]
+    def start(self, seeds: np.ndarray, settings: list[np.ndarray]) -> None:
+        """Start every restart, from its seed and its value of each of the method's leaves."""
+        rows = blocks.padded_rows(self.count, self.engine.width)
 
         def start(index: int) -> tuple[Block, Any]:
-            chosen = mine[rows[index]]
+            chosen = rows[index]
             inputs = seeds[chosen], [setting[chosen] for setting in settings]
             state, faults = self.programs.start(self.shared, inputs)
             return Block(rows[index], state, rows[index] >= 0), np.asarray(faults).any(0)
@@ -104,7 +103,8 @@ class Runner:
 
     def legs(self, horizon: int, deadline: Callable[[], float] | None = None) -> Iterator[None]:
         """Advance to ``horizon``, yielding between legs, which try to end by the ``deadline``."""
-        length = 16 if self.survey.quick else 1
+        touched = self.survey.workload.step_bytes * self.engine.block
+        length = max(1, min(_FIRST_BYTES // touched, _FIRST_STEPS)) if self.survey.quick else 1
         while self.step < horizon:
             busy = [index for index, block in enumerate(self.blocks) if block.running.any()]
             if not busy:
@@ -144,8 +144,8 @@ class Runner:
         rows = np.concatenate([block.rows[block.running] for block in self.blocks])
         return float(np.fmin.reduce(self.records["loss"][self.recorded - 1, rows], initial=np.inf))
 
-    def finish(self) -> End:
-        """Finish every restart, letting go of its state on the way."""
+    def finish(self) -> tuple[End, dict[str, np.ndarray]]:
+        """Every restart's end and records. Its state is let go on the way."""
 
         def finish(index: int) -> tuple[np.ndarray, list]:
             block = self.blocks[index]
@@ -157,6 +157,6 @@ class Runner:
                 some = range(len(self.blocks))[first : first + _FINISHED_AT_ONCE]
                 yield from blocks.in_threads(self.engine, finish, some)
 
-        return jax.tree.unflatten(
-            jax.tree.structure(self.survey.end), blocks.gather(ends(), self.count)
-        )
+        leaves = blocks.gather(ends(), self.count)
+        records = {name: array[:, :-1].swapaxes(0, 1) for name, array in self.records.items()}
+        return jax.tree.unflatten(jax.tree.structure(self.survey.end), leaves), records
