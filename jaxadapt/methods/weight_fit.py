@@ -59,7 +59,22 @@ def solve_damped(gram: Array, ridge: float | Array, right: Array) -> Array:
     # On huge inputs rounding would outweigh the ridge, and the factorisation would fail.
     ridge_ = ridge + float(jnp.finfo(gram.dtype).eps) * 8 * jnp.trace(gram)
     damped = gram + ridge_ * jnp.eye(len(gram), dtype=gram.dtype)
-    return jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(damped), right)
+    return jax.lax.platform_dependent(damped, right, cpu=_eliminate, default=_factorise)
+
+
+def _factorise(matrix: Array, right: Array) -> Array:
+    return jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(matrix), right)
+
+
+def _eliminate(matrix: Array, right: Array) -> Array:
+    """Gauss-Jordan. Mapped over restarts, LAPACK's calls can hang on a CPU with few cores."""
+
+    def clear(index: Array, table: Array) -> Array:
+        row = table[index] / table[index, index]
+        return (table - table[:, index, None] * row[None]).at[index].set(row)
+
+    table = jax.lax.fori_loop(0, len(matrix), clear, jnp.concatenate([matrix, right], 1))
+    return table[:, len(matrix) :]
 
 
 def delta_rule(
