@@ -46,6 +46,14 @@ def test_stopped_restarts_are_packed_away(monkeypatch):
     assert all(needed > 0.75 * used for used, needed in busy)
 
 
+def test_an_objective_with_linear_algebra_does_not_deadlock():
+    def objective(w):
+        return jnp.sum(jnp.linalg.cholesky(w @ w.T + jnp.eye(30)) ** 2) + jnp.linalg.qr(w)[1][0, 0]
+
+    result = ja.minimize(jax.random.key(0), objective, jnp.ones((30, 30)), steps=50, restarts=128)
+    assert np.all(result.loss < objective(jnp.ones((30, 30))))
+
+
 def test_new_keys_step_sizes_and_lengths_compile_nothing():
     compiled = []
 

@@ -31,6 +31,7 @@ class Workload(NamedTuple):
     """What a step keeps touching."""
     peak_bytes: int
     calls_python: bool
+    calls_lapack: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,7 +165,9 @@ def choose(name: str, workload: Workload, restarts: int, devices: list[Any]) -> 
     threads = 1 if workload.calls_python else threads
     each = -(-restarts // len(devices))
     most = min(fitting // threads, _MOST_IN_A_BLOCK["cpu" if on_cpu else "accelerator"])
-    if on_cpu and name == "lanes":
+    if on_cpu and workload.calls_lapack:  # Batched LAPACK calls can deadlock XLA's thread pool.
+        block = 1
+    elif on_cpu and name == "lanes":
         block = _LANES if each >= _FEWEST_FOR_LANES and most >= _LANES else 1
     else:
         if on_cpu and name == "vmap" and not workload.calls_python:

@@ -204,8 +204,8 @@ def neuron_search(
         ridge: The damping of least squares: by default 0.1, or 1 on a stream.
         whiten: Whether, in `fit` with at least 128 inputs and batches of 256, the first layer's
             update is damped along the directions in which the inputs vary most.
-        discount: On sequences, the credit that a trial gets for the loss one tick later. Raise it to
-            0.97 for delays of about 20 ticks.
+        discount: On sequences, the credit that a trial gets for the loss one tick later. Raise it
+            to 0.97 for delays of about 20 ticks.
 
     >>> method = ja.neuron_search(learning_rate=1e-2, trials="directions")
     """

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxadapt import noise
 from jaxadapt.chunks import in_chunks, map_in_chunks
@@ -57,9 +58,11 @@ def sweeps(net: Network, site: int, neurons: int, kind: Kind, directions: int) -
     """Whether to try a site's neurons one at a time, rather than along random directions."""
     if kind != "auto":
         return kind == "neurons"
+    if not isinstance(net, Layered):  # With no whitening to help them, directions do worse here.
+        return neurons <= 2 * _WORTH * directions
     if neurons <= _WORTH * directions:
         return True
-    if not (isinstance(net, Layered) and net.has_shortcut(site)):
+    if not net.has_shortcut(site):
         return False
     affordable = neurons * _work(net, site + 1) <= _WORTH * directions * _work(net, site)
     return affordable and neurons * max(net.sizes[site + 2 :]) <= _WIDEST_SWEEP
@@ -130,9 +133,11 @@ def by_rank_one(
     return findings(found, step_size, count)
 
 
-def _hadamard(order: int) -> np.ndarray:
-    index = np.arange(order)
-    return 1.0 - 2.0 * (np.bitwise_count(index[:, None] & index[None]) % 2)
+def _hadamard(count: int, length: int, dtype: DTypeLike) -> Array:
+    """``count`` orthogonal rows of -1 and 1, repeated or cut to ``length``."""
+    index = np.arange(count)
+    square = 1.0 - 2.0 * (np.bitwise_count(index[:, None] & index[None]) % 2)
+    return jnp.tile(jnp.asarray(square, dtype), (1, -(-length // count)))[:, :length]
 
 
 def random_directions(
@@ -142,12 +147,7 @@ def random_directions(
     model, net, dtype = batch.model, batch.model.net, step_size.dtype
     shape = jax.tree.leaves(trace.pre_activations)[site].shape[1:]
     neurons = math.prod(shape)
-    hadamard = jnp.asarray(_hadamard(count), dtype)
-
-    def repeated(values: Array) -> Array:
-        """Neuron i takes column i modulo ``count``."""
-        tiled = jnp.tile(values, (*(1,) * (values.ndim - 1), -(-neurons // count)))
-        return tiled[..., :neurons].reshape(*values.shape[:-1], *shape)
+    rows = _hadamard(count, neurons, dtype)
 
     def signs(pattern: Array) -> Array:
         return noise.signs(noise.derive(key, pattern), shape, dtype)
@@ -160,11 +160,11 @@ def random_directions(
             output = net.respond(params, row.patterns, trace, site, scaled * direction)
             return model.score(output, row.targets)
 
-        return jax.vmap(loss)(repeated(jnp.concatenate([hadamard, -hadamard])))
+        return jax.vmap(loss)(jnp.concatenate([rows, -rows]).reshape(-1, *shape))
 
     patterns = jnp.arange(batch.rows.size, dtype=jnp.int32)
     both = map_in_chunks(losses, (batch.rows, trace, patterns), 2 * count * model.width)
     found = findings(both[:, :count] - both[:, count:], step_size, 2 * count)
     return found._replace(
-        slopes=jax.vmap(signs)(patterns) * repeated(found.slopes @ hadamard / count)
+        slopes=jax.vmap(signs)(patterns) * (found.slopes @ rows / count).reshape(-1, *shape)
     )

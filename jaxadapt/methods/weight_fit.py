@@ -59,11 +59,9 @@ def solve_damped(gram: Array, ridge: float | Array, right: Array) -> Array:
     # On huge inputs rounding would outweigh the ridge, and the factorisation would fail.
     ridge_ = ridge + float(jnp.finfo(gram.dtype).eps) * 8 * jnp.trace(gram)
     damped = gram + ridge_ * jnp.eye(len(gram), dtype=gram.dtype)
-    return jax.lax.platform_dependent(damped, right, cpu=_eliminate, default=_factorise)
-
-
-def _factorise(matrix: Array, right: Array) -> Array:
-    return jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(matrix), right)
+    if jax.default_backend() == "cpu":
+        return _eliminate(damped, right)
+    return jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(damped), right)
 
 
 def _eliminate(matrix: Array, right: Array) -> Array:
@@ -75,6 +73,13 @@ def _eliminate(matrix: Array, right: Array) -> Array:
 
     table = jax.lax.fori_loop(0, len(matrix), clear, jnp.concatenate([matrix, right], 1))
     return table[:, len(matrix) :]
+
+
+def _cut_sites(batch: Batch, point: Tree, pattern: Pattern) -> Tree:
+    """One pattern's pre-activations, each depending only on the leaves that feed it directly."""
+    tap = RecordingTap(key=pattern.key, cut=True)
+    batch.model.net.forward(batch.params(point), pattern, tap)
+    return tap.records
 
 
 def delta_rule(
@@ -91,14 +96,8 @@ def delta_rule(
             for z, delta in zip(inputs, jax.tree.leaves(deltas), strict=True)
         ]
         return batch.model.partition.split(layers)[0]
-
-    def sites(point: Tree) -> Tree:
-        def one(pattern: Pattern) -> Tree:
-            tap = RecordingTap(key=pattern.key, cut=True)
-            net.forward(batch.params(point), pattern, tap)
-            return tap.records
-
-        return jax.vmap(one)(rows.patterns)
-
-    records, transpose = jax.vjp(sites, point)
+    records, transpose = jax.vjp(
+        lambda point: jax.vmap(lambda pattern: _cut_sites(batch, point, pattern))(rows.patterns),
+        point,
+    )
     return transpose(cast_like(jax.tree.map(lambda delta: delta / rows.size, deltas), records))[0]

@@ -19,6 +19,7 @@ from jaxadapt.trees import Tree, is_traced, shapes, size_in_bytes
 SLOTS = 32
 """How many records one call of a compiled program can take."""
 
+_LAPACK = {"cholesky", "eig", "eigh", "lu", "qr", "schur", "svd", "triangular_solve"}
 _TIME = jax.ShapeDtypeStruct((), np.int32)
 
 
@@ -55,15 +56,16 @@ def survey(job: Job, method: Method) -> Survey:
     stepping, _ = snapshot.trace(step, job, run, _TIME)
     finishing, end = snapshot.trace(Job.finish, job, run)
     code = starting, stepping, finishing
-    loops = any(e.primitive.name in ("scan", "while") for e in snapshot.equations(stepping))
+    names = [{e.primitive.name for e in snapshot.equations(program)} for program in code]
     workload = Workload(
         parameters=sum(leaf.size for leaf in jax.tree.leaves(run.state.point)),
         elementwise=method.monotone,
         step_bytes=size_in_bytes(run) + _largest_array(stepping),
         peak_bytes=2 * size_in_bytes(run) + 3 * max(map(_largest_array, code)),
         calls_python=any(map(snapshot.callbacks, code)),
+        calls_lapack=any(found & _LAPACK for found in names),
     )
-    quick = not loops and not workload.calls_python
+    quick = not names[1] & {"scan", "while"} and not workload.calls_python
     first_cost = costs[0] if job.is_exact(method) else 0
     return Survey(run, end, workload, first_cost, costs[0], quick, code)  # type: ignore[arg-type]
 
