@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-
 LossFunction = Callable[[Array, Array], Array]
 
 

@@ -17,7 +17,7 @@ NAMES = ("auto", "vmap", "lanes", "fused", "fused-interpret")
 
 _MOST_FOR_LANES = 1000  # Parameters; beyond this, matrix products win.
 _LANES, _FEWEST_FOR_LANES = 64, 16  # Part-filled vectors are slower than one restart at a time.
-_CACHE = 2**20
+_TINY, _CACHE = 2**12, 2**20
 _MOST_IN_A_BLOCK = {"cpu": 256, "accelerator": 2**18}
 
 
@@ -169,6 +169,8 @@ def choose(name: str, workload: Workload, restarts: int, devices: list[Any]) -> 
         block = 1
     elif on_cpu and name == "lanes":
         block = _LANES if each >= _FEWEST_FOR_LANES and most >= _LANES else 1
+        if workload.step_bytes <= _TINY and each >= 4 * _LANES * threads:
+            block *= 2  # Fewer, longer loops, as long as they stay in the cache.
     else:
         if on_cpu and name == "vmap" and not workload.calls_python:
             most = min(most, max(1, _CACHE // workload.step_bytes), -(-each // threads))

@@ -4,12 +4,12 @@ from typing import Any
 
 import jax
 
-# The first removes optimisation barriers before fusion; the second cannot compile any that are left.
+# The first removes optimisation barriers before fusion; the second cannot compile any left.
 _AGAINST_BARRIERS = ["cse_barrier_expander", "small-while-loop-hoisting"]
 
 
 def cpu_options(*, split_loops: bool) -> dict[str, Any]:
-    """Wide vectors. Only work on large arrays repays ``split_loops``, sharing a loop among cores."""
+    """Wide vectors. Only large arrays repay ``split_loops``, sharing each loop among the cores."""
     passes = _AGAINST_BARRIERS * (jax.__version_info__ < (0, 11))
     passes += [] if split_loops else ["cpu-parallel-task-assigner"]
     disabled = {"xla_disable_hlo_passes": ",".join(passes)} if passes else {}

@@ -58,10 +58,8 @@ def _evaluate(equation: JaxprEqn, operands: list[Value]) -> list[Value]:
     size = types(equation.outvars)[0].size if len(equation.outvars) == 1 else 0
     if 0 < size <= _FEW and kinds and all(0 < kind.size <= _FEW for kind in kinds):
         same = all(kind.size in (1, size) for kind in kinds)
-        moves = (
-            name in ("broadcast_in_dim", "squeeze")
-            or name == "reshape"
-            and not equation.params["dimensions"]
+        moves = name in ("broadcast_in_dim", "squeeze") or (
+            name == "reshape" and not equation.params["dimensions"]
         )
         if same and (name in ELEMENTWISE or moves):
             columns = [

@@ -26,7 +26,8 @@ Kind = Literal["auto", "neurons", "directions"]
 _WORTH = 3  # One neuron at a time is exact, and worth this many times the work of directions.
 _ACTIVATION_WORK = 40  # An activation costs about as much as this many multiply-adds.
 _WIDEST_SWEEP = 2**25
-_ONE_SIDED = 256
+_ONE_SIDED = 256  # The batch size from which one side of a pair will do.
+_SURVEYED = 64  # Patterns that the step size goes by.
 
 
 class Findings(NamedTuple):
@@ -44,7 +45,7 @@ def findings(differences: Array, step_size: Array, evaluations: int) -> Findings
     """From the differences of pairs' losses, a row for each pattern. NaN or inf tells nothing."""
     differences = jnp.where(jnp.isfinite(differences), differences, 0).astype(step_size.dtype)
     differences = lax.optimization_barrier(differences)  # Or XLA runs the trials for each use.
-    informative = jnp.mean((differences != 0).astype(step_size.dtype))
+    informative = jnp.mean((differences[:_SURVEYED] != 0).astype(step_size.dtype))
     return Findings(differences * (0.5 / step_size), informative, evaluations)
 
 
