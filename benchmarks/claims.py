@@ -36,7 +36,8 @@ def all_tasks():
     parity, (x, labels, _, _) = tasks.parity(), tasks.digits()
     y = np.eye(10, dtype=np.float32)[labels]
     return [
-        Task("parity, 4-8-1", ja.mlp(parity.sizes), parity.x, parity.y, 0.025),
+        Task("parity, roughly", ja.mlp(parity.sizes), parity.x, parity.y, 0.025),
+        Task("parity, finely", ja.mlp(parity.sizes), parity.x, parity.y, 0.001),
         Task("digits, 64-16-10", ja.mlp([64, 16, 10]), x, y, 0.3),
     ]
 
@@ -204,7 +205,8 @@ reuse the layers below.
 
 "Weights" and "neurons" are `ja.classic.weight_search` and `ja.classic.neuron_search`; "modern" is
 `ja.neuron_search`. All use batches of {batch}, tanh, and half the squared error, with one-hot
-targets for classes. The losses to reach on the whole set are {targets}.
+targets for classes. Parity has four bits, on a 4-8-1 network.
+The losses to reach on the whole set are {targets}.
 
 With minibatches the target is checked only every so many steps, so fast runs can tie.
 Each entrant's step size or learning rate is constant, and is the best of four on separate seeds.

@@ -258,7 +258,7 @@ def _choose_scales(ax: "Axes", names: str) -> None:
             set_scale("log")
         else:  # Logarithmic, with room for an exact zero.
             decade = 10.0 ** math.floor(math.log10(max(least, high * 1e-30)))
-            set_scale("symlog", linthresh=decade, linscale=max(0.3, math.log10(high / decade) / 15))
+            set_scale("symlog", linthresh=decade, linscale=max(0.3, math.log10(high / decade) / 8))
     ax.autoscale_view()
 
 

@@ -17,3 +17,10 @@ hypothesis.settings.load_profile("seeded")
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _forget_compiled_code():
+    """Thousands of compiled programs would exhaust a process's memory mappings."""
+    yield
+    jax.clear_caches()

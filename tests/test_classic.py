@@ -48,13 +48,13 @@ class Average:
     """The paper's forecaster, in NumPy."""
 
     def init(self, point):
-        return point, 0.2
+        return point
 
     def predict(self, memory, point):
-        return memory[1] * (point - memory[0])
+        return 0.2 * (point - memory)
 
     def update(self, memory, point, accepted):
-        return (0.1 * point + 0.9 * memory[0], 0.2) if accepted else (memory[0], 0.9 * memory[1])
+        return 0.1 * point + 0.9 * memory if accepted else point - 0.9 * (point - memory)
 
 
 class Nothing(Momentum):

@@ -68,6 +68,12 @@ def test_apply_names_a_wrong_width_and_a_restart_axis():
         net.apply(jax.vmap(net.init)(jax.random.split(KEY, 3)), np.ones((5, 3)))
 
 
+@pytest.mark.parametrize("sizes", [[3, 2], [3, 4, 4, 2], [3, 4, 5]])
+def test_apply_refuses_the_weights_of_another_network(sizes):
+    with pytest.raises(ValueError, match="same sizes"):
+        ja.mlp(sizes).apply(ja.mlp([3, 4, 2]).init(KEY), np.ones(3))
+
+
 logits = st.lists(st.floats(-30, 30, width=32), min_size=4, max_size=4).map(np.float32)
 
 

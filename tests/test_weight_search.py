@@ -28,6 +28,20 @@ def test_the_forecast_pays():
     assert median_evaluations(tasks.sine(), 8000, ja.weight_search(averages=0)) > 4200
 
 
+def test_the_papers_forecast_pays():
+    plain, forecast = (
+        median_evaluations(tasks.parity(), 8000, ja.classic.weight_search(0.01, forecast=on))
+        for on in (False, True)
+    )
+    assert 2 * forecast < plain
+
+
+@pytest.mark.parametrize("bounds", [[(0, 1), (0, 5)], ((0, None), (2, 5))])
+def test_bounds_that_could_be_scipys_are_refused(bounds):
+    with pytest.raises(ValueError, match="an interval for each parameter"):
+        ja.minimize(KEY, jnp.sum, jnp.array([0.0, 2.0]), bounds=bounds, steps=1)
+
+
 def test_under_noise_the_search_settles_instead_of_wandering():
     def objective(w, key):  # A key shared by two points does not cancel this noise.
         return jnp.sum((w - jax.random.normal(key, (10,))) ** 2)

@@ -139,5 +139,6 @@ def value_at(setting: Setting, time: Array, dtype: DTypeLike) -> Array:
 def choice(value: Any, argument: str, options: Any) -> Any:
     """A setting that must be one of a few names."""
     if not isinstance(value, str) or value not in options:
-        raise ValueError(f"{argument} must be one of {', '.join(map(repr, options))}: {value!r}")
+        names = ", ".join(map(repr, options))
+        raise ValueError(f"{argument} must be one of the strings {names}; got {value!r}")
     return value

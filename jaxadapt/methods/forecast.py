@@ -1,6 +1,6 @@
 """Forecasts of the next good step from the points that a search has accepted."""
 
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import jax.numpy as jnp
 from jax import Array
@@ -25,13 +25,6 @@ class Forecaster(Protocol):
         """The memory after a trial. ``point`` is where the search now stands."""
 
 
-class Memory(NamedTuple):
-    """The state of `ExponentialForecast`."""
-
-    average: Array
-    confidence: Array
-
-
 @record
 class ExponentialForecast:
     """See `exponential_forecast`."""
@@ -40,21 +33,18 @@ class ExponentialForecast:
     pull: Array
     shrink: Array
 
-    def init(self, point: Array) -> Memory:
-        """The average starts at the point."""
-        return Memory(point, jnp.ones((), point.dtype))
+    def init(self, point: Array) -> Array:
+        """The memory is the average, which starts at the point."""
+        return point
 
-    def predict(self, memory: Memory, point: Array) -> Array:
+    def predict(self, memory: Array, point: Array) -> Array:
         """Away from the average, which lags behind."""
-        return jnp.asarray(self.pull, point.dtype) * memory.confidence * (point - memory.average)
+        return jnp.asarray(self.pull, point.dtype) * (point - memory)
 
-    def update(self, memory: Memory, point: Array, accepted: Array) -> Memory:
-        """Average an accepted point; trust the forecast less after a failure."""
+    def update(self, memory: Array, point: Array, accepted: Array) -> Array:
+        """Average an accepted point. After a failure the average catches up, so the pull fades."""
         rate, shrink = (jnp.asarray(value, point.dtype) for value in (self.rate, self.shrink))
-        return Memory(
-            jnp.where(accepted, smoothing.correct(memory.average, point, rate), memory.average),
-            jnp.where(accepted, 1, shrink * memory.confidence),
-        )
+        return smoothing.correct(memory, point, jnp.where(accepted, rate, 1 - shrink))
 
 
 def exponential_forecast(
@@ -65,7 +55,7 @@ def exponential_forecast(
     Args:
         rate: The smoothing parameter, nu.
         pull: The factor c.
-        shrink: Each failure in a row multiplies the pull by this.
+        shrink: Each failure multiplies ``point - S`` by this.
     """
     return ExponentialForecast(
         number(rate, "rate", most=1),

@@ -134,6 +134,22 @@ class BuiltIn(Network):
     def pattern_shape(self) -> tuple[int, ...]:
         """The shape of a pattern; for sequences, of one that lasts a single tick."""
 
+    def check_params(self, params: Tree) -> None:
+        """Refuse the weights of another network, which could otherwise give plausible outputs."""
+        expected = _shapes(self)
+        given = jax.tree.map(np.shape, params) if isinstance(params, list | tuple) else None
+        if given is None or list(given) != expected:
+            found = f"is a {type(params).__name__}" if given is None else f"has the shapes {given}"
+            raise ValueError(
+                f"params {found}, but the network needs {expected}. Build it with the same sizes; "
+                "of a Result, pass result.best, or map over result.params with jax.vmap."
+            )
+
+    def apply(self, params: Tree, x: ArrayLike) -> Array:
+        """The output for one pattern, or for a batch of patterns along leading axes."""
+        self.check_params(params)
+        return super().apply(params, x)
+
     def arrange(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Flatten images to vectors, and give a single input the axis that it lacks."""
         inputs = self.pattern_shape[-1]
@@ -155,13 +171,13 @@ class BuiltIn(Network):
         """Whether the output is the last layer's pre-activation, and feeds nothing else."""
 
 
+@functools.lru_cache(maxsize=64)
+def _shapes(net: BuiltIn) -> list[dict[str, tuple[int, ...]]]:
+    return jax.tree.map(np.shape, jax.eval_shape(lambda: net.init(jax.random.key(0))))
+
+
 def affine(layer: Layer, inputs: Array) -> Array:
     """``inputs @ w + b`` at full precision: TF32 or bfloat16 would swamp a small trial."""
     precision = jax.default_matmul_precision.value or "highest"
     weights, bias = (layer[name].astype(inputs.dtype) for name in "wb")
-    if weights.ndim != 2:
-        raise ValueError(
-            f"params has weights of shape {weights.shape}; for one restart of a result, pass "
-            "result.best, or map over the restarts with jax.vmap"
-        )
     return jnp.matmul(inputs, weights, precision=precision) + bias

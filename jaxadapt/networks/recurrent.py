@@ -144,6 +144,7 @@ class Recurrent(BuiltIn):
         self, params: list[Layer], x: ArrayLike, activity: Array | None = None
     ) -> tuple[Array, Array]:
         """Run one pattern on from ``activity``; return the output and the activity at its end."""
+        self.check_params(params)
         x = jnp.asarray(x, self.input_dtype(params, None))
         x = x.reshape(self.arrange(x.shape))
         if x.ndim != self.ndim:

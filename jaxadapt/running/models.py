@@ -1,6 +1,8 @@
 """From a user's network, loss and parameters to a `Model`."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -58,13 +60,24 @@ def _cached_blank(
     return _blank(net, loss, structure.unflatten(leaves), None, pattern)
 
 
+@contextlib.contextmanager
+def _calling(signature: str) -> Iterator[None]:
+    """Say how a model is called, if it seems to expect other arguments."""
+    try:
+        yield
+    except TypeError as error:
+        error.add_note(f"ja.network calls {signature}.")
+        raise
+
+
 def _blank(
     net: Network, loss: LossFunction, params: Tree, trainable: Trainable, pattern: Any
 ) -> Blank:
     found = []
 
     def split(key: Array) -> None:
-        tree = net.init(key) if params is None else params
+        with _calling("init(key); for Flax, pass lambda key: model.init(key, one_pattern)"):
+            tree = net.init(key) if params is None else params
         partition = partition_of(tree, trainable)
         found.append((partition, shapes(partition.split(tree))))
 
@@ -77,7 +90,8 @@ def _blank(
 
     def forward(parts: Parts, key: Array, x: Array) -> Array:
         taps.append(Tap(key))
-        return net.forward(partition.merge(*parts), Pattern(x, key), taps[0])
+        with _calling("apply(params, x, tap), with x one pattern"):
+            return net.forward(partition.merge(*parts), Pattern(x, key), taps[0])
 
     try:
         program, output = snapshot.trace(
@@ -103,11 +117,7 @@ def _blank(
 
 
 def _check_warm_start(net: BuiltIn, params: Tree) -> None:
-    expected, given = (
-        jax.tree.map(np.shape, tree) for tree in (jax.eval_shape(net.init, KEY), params)
-    )
-    if given != expected:
-        raise ValueError(f"params has the shapes {given}, but the network needs {expected}")
+    net.check_params(params)
     for path, leaf in jax.tree.leaves_with_path(params):
         if not jnp.issubdtype(leaf.dtype, jnp.floating):
             name = jax.tree_util.keystr(path)

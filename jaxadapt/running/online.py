@@ -231,6 +231,8 @@ class Online:
         For a network of sequences, ``x`` of shape (ticks, inputs) continues one endless sequence,
         with the state carried on; (patterns, ticks, inputs) are separate sequences from rest.
         """
+        if not isinstance(state, State):
+            raise TypeError("state must come from init, or from `state, info = update(...)`")
         x, y = _numbers(x, "x"), _numbers(y, "y")
         new, info = self._update(self.method, state, x, y)
         if not isinstance(info.status, jax.core.Tracer) and int(info.status) == Status.INVALID:

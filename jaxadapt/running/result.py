@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxadapt import plots, storage
-from jaxadapt.running.status import ADVICE, Status
+from jaxadapt.running.status import ADVICE, VALIDATION_ADVICE, Status
 from jaxadapt.trees import Tree, is_array, is_traced
 
 if TYPE_CHECKING:
@@ -98,12 +98,19 @@ class Result:
             f"Result of {loss.size:,} restart{'s' * (loss.size != 1)}, with a median of "
             f"{np.median(self.steps):,.0f} steps and {np.median(self.evaluations):,.0f} evaluations"
         ]
+        validated = "validation_loss" in self.history
         finite = np.isfinite(loss) & np.isfinite(np.asarray(self.ranking))
         if loss.ndim == 1 and finite.any():
             median = np.median(np.where(finite, loss, np.inf))
-            lines.append(f"  loss: best {loss[self.best_index]:.4g}, median {median:.4g}")
+            winner = self.best_index
+            lines.append(f"  loss: best {loss[winner]:.4g}, median {median:.4g}")
+            if validated:
+                lines[-1] += (
+                    f"; the best has the lowest validation loss, {self.ranking[winner]:.4g}"
+                )
+        advice = ADVICE | VALIDATION_ADVICE if validated else ADVICE
         for kind, count in zip(*np.unique(status, return_counts=True), strict=True):
-            lines.append(f"  {count:,} {Status(kind).name}: {ADVICE[Status(kind)]}")
+            lines.append(f"  {count:,} {Status(kind).name}: {advice[Status(kind)]}")
         return "\n".join(lines)
 
 

@@ -6,6 +6,7 @@ parabola near each bound, which makes an optimum there as smooth as any other.
 """
 
 import dataclasses
+import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -188,6 +189,11 @@ def make_space(
     if bounds is not None:
         if not isinstance(bounds, tuple | list) or len(bounds) != 2:
             raise ValueError("bounds must be a pair (low, high), each a number, a pytree or None")
+        if all(map(_is_interval, bounds)) and not isinstance(like[0], tuple):
+            raise ValueError(
+                f"bounds={bounds} could be (low, high) or an interval for each parameter; give low "
+                "and high as arrays, such as (np.array([0, 0]), np.array([1, 5]))"
+            )
         low = _vector(bounds[0], partition, "bounds", -np.inf)
         high = _vector(bounds[1], partition, "bounds", np.inf)
         box = Box(*_inwards(low, high, partition))
@@ -195,6 +201,15 @@ def make_space(
     if scale is not None:
         scale = cast(_vector(scale, partition, "scale", 1.0), dtype)
     return Space(initial, box, scale, partition.without_objects()), partition, like
+
+
+def _is_interval(side: Any) -> bool:
+    """Whether this reads as SciPy's ``(min, max)`` for one parameter."""
+    if not isinstance(side, tuple) or len(side) != 2:
+        return False
+    if not all(end is None or isinstance(end, numbers.Real) for end in side):
+        return False
+    return None in side or side[0] < side[1]
 
 
 def _vector(values: Tree, partition: Partition, argument: str, default: float) -> Any:

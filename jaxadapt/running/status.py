@@ -43,3 +43,6 @@ ADVICE = {
     ),
     Status.INVALID: "the input was bad. Make the same call outside jit to see why.",
 }
+VALIDATION_ADVICE = {
+    Status.STALLED: "the validation loss stopped falling, and the weights at its lowest are kept."
+}
