@@ -101,7 +101,7 @@ def main(argv=None):
     data = jax.device_put(fashion_data.load())
     sections = {
         "cost": cost(data, [1200, 2400]),
-        "gradients": against_gradients(data, 0.88, [steps for steps in LADDER if steps >= 600]),
+        "gradients": against_gradients(data, 0.88, [steps for steps in LADDER if steps >= 350]),
         "evosax": against_evolution(data, 0.8, STRATEGIES),
     }
     if options.quick:

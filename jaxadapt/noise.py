@@ -19,6 +19,7 @@ Shape = tuple[int, ...]
 Law = Callable[[Array, Shape, DTypeLike], Array]
 """``law(key, shape, dtype)`` draws noise, as ``jax.random.normal`` does."""
 
+# `derive` and `bits` are jitted only so that each is traced once, however often it is called.
 _GOLDEN = np.uint32(0x9E3779B9)
 _FIRST, _SECOND = np.uint32(0x21F0AAAD), np.uint32(0x735A2D97)
 
@@ -52,6 +53,7 @@ def as_key(key: Array) -> Array:
     return functools.reduce(derive, words, wrap(words[:2]))
 
 
+@functools.partial(jax.jit, inline=True)
 def derive(key: Array, index: ArrayLike) -> Array:
     """The ``index``-th key below ``key``: a cheap ``jax.random.fold_in``."""
     high, low = jax.random.key_data(key)
@@ -59,6 +61,7 @@ def derive(key: Array, index: ArrayLike) -> Array:
     return wrap(jnp.stack([high, _mix(low + _GOLDEN, high)]))
 
 
+@functools.partial(jax.jit, static_argnums=1, inline=True)
 def bits(key: Array, shape: Shape) -> Array:
     """Random 32-bit words."""
     high, low = jax.random.key_data(key)

@@ -88,7 +88,7 @@ def keep_writing(name, path, place):
 
     checkpoints.Checkpoint.write = announce
     checkpoints.Clock.remaining = lambda self: 0
-    runner._GROWTH = 1
+    runner._FIRST_STEPS, runner._GROWTH = 16, 1
     globals()[name](checkpoint=path)
 
 

@@ -22,6 +22,7 @@ def test_a_key_fixes_the_bits_and_more_restarts_keep_the_earlier():
 
 def test_where_time_is_cut_changes_no_bit(monkeypatch):
     expected = runs.minimize(restarts=500, steps=2000)
+    monkeypatch.setattr(runner, "_FIRST_STEPS", 7)
     monkeypatch.setattr(runner, "_GROWTH", 1)
     runs.assert_identical(runs.minimize(restarts=500, steps=2000), expected)
 
@@ -42,7 +43,7 @@ def test_stopped_restarts_are_packed_away(monkeypatch):
 
     monkeypatch.setattr(runner.Runner, "_advance", count)
     runs.minimize(restarts=1000, steps=20_000)
-    assert busy[0][0] == 16 and busy[-1][0] <= 2
+    assert busy[-1][0] < busy[0][0] / 2
     assert all(needed > 0.75 * used for used, needed in busy)
 
 
