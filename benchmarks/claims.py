@@ -188,8 +188,8 @@ it is Adam's first moment.
 
 {forecast}
 
-The forecast as published shows no gain on these networks. Adam's average does where each step sees
-the whole set, as on parity.
+The forecast pays on parity, where the search keeps to one direction for long: always for the
+weights, and for the neurons only on the way to a fine fit. On digits it shows no gain.
 
 ## 3. Together they come near backpropagation
 

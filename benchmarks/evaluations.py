@@ -22,10 +22,9 @@ BUDGET = 20_000
 COLUMNS = "task", "target", "jaxadapt", "solved", "evosax", "evosax's best setting", "ratio"
 
 
-def to_target(task, run):
-    """The evaluations of the whole objective that each restart took; inf if it never got there."""
-    rows = len(task.x) if isinstance(task, tasks.Regression) else 1  # `fit` counts patterns.
-    return np.where(np.asarray(run.status) == ja.Status.TARGET, run.evaluations / rows, np.inf)
+def to_target(run):
+    """The evaluations that each restart took; inf if it never got there."""
+    return np.where(np.asarray(run.status) == ja.Status.TARGET, run.evaluations, np.inf)
 
 
 def count(evaluations):
@@ -34,8 +33,9 @@ def count(evaluations):
 
 def compare(task, grid, restarts):
     """The grid is judged on a quarter as many restarts, and its winner runs on fresh ones."""
-    run = task.search(jax.random.key(0), steps=BUDGET, restarts=restarts, target=task.target)
-    ours = to_target(task, run)
+    # Through `minimize`, both sides see the same black box: `fit` would also scale the targets.
+    options = {"steps": BUDGET, "restarts": restarts, "target": task.target}
+    ours = to_target(ja.minimize(jax.random.key(0), task.loss, task.start, **options))
 
     peer, keys = Evosax(task), jax.random.split(jax.random.key(1), restarts // 4)
     best, least = grid[0], BUDGET
