@@ -93,8 +93,8 @@ def test_the_forecasters_average_of_white_noise():
         series,
     )
     variance = 4 * rate / (2 - rate)
-    assert memory.average.mean() == pytest.approx(5, abs=4 * math.sqrt(variance / count))
-    assert memory.average.var() == pytest.approx(variance, rel=4 * math.sqrt(2 / count))
+    assert memory.mean() == pytest.approx(5, abs=4 * math.sqrt(variance / count))
+    assert memory.var() == pytest.approx(variance, rel=4 * math.sqrt(2 / count))
 
 
 def test_success_rate_and_progress_on_the_sphere():

@@ -158,7 +158,7 @@ class NeuronSearch(Method):
         output, target = trace.output[0], batch.rows.targets[0]
         smooth = not stepped and has_derivative(lambda o: batch.model.score(o, target), output)
         tuning = _SMOOTH if smooth else _STEPPED
-        if not trials.sweeps(net, site, neurons, self.trials, self.directions):
+        if not trials.sweeps(net, site, neurons, self.trials, self.directions, stepped):
             found = trials.random_directions(key, *arguments, self.directions)
             return found, _STEPPED_TOGETHER if stepped else tuning
         if isinstance(net, Layered) and net.has_shortcut(site):

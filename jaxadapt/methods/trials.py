@@ -55,12 +55,15 @@ def _work(net: Layered, first: int) -> int:
     return sum(n * (m + _ACTIVATION_WORK) for n, m in zip(widths, (*widths[1:], 0), strict=True))
 
 
-def sweeps(net: Network, site: int, neurons: int, kind: Kind, directions: int) -> bool:
+def sweeps(
+    net: Network, site: int, neurons: int, kind: Kind, directions: int, stepped: bool = False
+) -> bool:
     """Whether to try a site's neurons one at a time, rather than along random directions."""
     if kind != "auto":
         return kind == "neurons"
-    if not isinstance(net, Layered):  # With no whitening to help them, directions do worse here.
-        return neurons <= 2 * _WORTH * directions
+    if not isinstance(net, Layered):
+        # With no whitening to help them, directions lose more here, unless through a step.
+        return neurons <= _WORTH * directions * (1 if stepped else 2)
     if neurons <= _WORTH * directions:
         return True
     if not net.has_shortcut(site):
