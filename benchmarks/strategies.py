@@ -12,7 +12,7 @@ from evosax import algorithms
 
 from benchmarks.timing import side_by_side
 from jaxadapt.engines.choice import cores
-from jaxadapt.engines.lanes import CPU_OPTIONS
+from jaxadapt.engines.compiler import CPU_OPTIONS
 
 
 class Setting(NamedTuple):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 from jaxadapt import noise
-from jaxadapt.engines import lanes
+from jaxadapt.engines import compiler, lanes
 
 TABLE = np.linspace(-1, 1, 24, dtype=np.float32).reshape(6, 4)
 
@@ -27,7 +27,7 @@ def assert_same(actual, expected, tolerance=1e-5):
 
 
 def check(f, *args, axis=0, tolerance=1e-5):
-    actual = jax.jit(lanes.vmap(f, axis), compiler_options=lanes.CPU_OPTIONS)(*args)
+    actual = jax.jit(lanes.vmap(f, axis), compiler_options=compiler.CPU_OPTIONS)(*args)
     assert_same(actual, jax.jit(jax.vmap(f, axis, axis))(*args), tolerance)
 
 
@@ -187,7 +187,7 @@ def test_only_short_dots_are_written_out():
 def test_the_compiler_options_keep_nan_and_infinity():
     x = np.tile(np.float32([[1, np.nan], [np.nan, 1], [np.inf, -np.inf], [np.inf, 1]]), (16, 1))
     f = lanes.vmap(lambda x: (x.max(), x.min(), x.sum(), x[0] < x[1], x[0] * 0))
-    actual = jax.jit(f, compiler_options=lanes.CPU_OPTIONS)(x)
+    actual = jax.jit(f, compiler_options=compiler.CPU_OPTIONS)(x)
     with np.errstate(invalid="ignore"):
         assert_same(actual, (x.max(1), x.min(1), x.sum(1), x[:, 0] < x[:, 1], x[:, 0] * 0))
 

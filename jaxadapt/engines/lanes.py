@@ -17,7 +17,6 @@ from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
 
 from jaxadapt.engines import interpreter
-from jaxadapt.engines.compiler import CPU_OPTIONS
 from jaxadapt.engines.interpreter import (
     Program,
     bind,
@@ -27,8 +26,6 @@ from jaxadapt.engines.interpreter import (
     split_while,
     types,
 )
-
-__all__ = ["CPU_OPTIONS", "vmap"]
 
 _MAX_TERMS = 32  # A longer sum is not written out, to bound the time to compile.
 
