@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from guards import undifferentiable
 
 import jaxadapt as ja
 from examples import digits, fashion_data
@@ -87,16 +88,6 @@ def test_the_kind_of_trial_follows_the_cost():
 
     assert swept([784, 128, 128, 128, 10]) == [True] * 4
     assert swept([784, 1024, 1024, 1024, 10]) == [False, True, True, True]
-
-
-def undifferentiable(function):
-    wrapped = jax.custom_jvp(function)
-
-    @wrapped.defjvp
-    def _(primals, tangents):
-        raise AssertionError("differentiated")
-
-    return wrapped
 
 
 @pytest.mark.parametrize("kind", ["neurons", "directions"])

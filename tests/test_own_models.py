@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from guards import undifferentiable
 from jax.flatten_util import ravel_pytree
 
 import jaxadapt as ja
@@ -67,16 +68,6 @@ def network(model, activation=jnp.tanh):
     return ja.network(MODELS[model], functools.partial(model, activation))
 
 
-def underivable(function):
-    guarded = jax.custom_jvp(function)
-
-    @guarded.defjvp
-    def _(primals, tangents):
-        raise AssertionError("differentiated")
-
-    return guarded
-
-
 def half_square(output, target):
     return jnp.sum((output - target) ** 2) / 2
 
@@ -94,9 +85,9 @@ def trace_fit(net, **options):
 def test_neuron_search_follows_the_gradient_without_differentiating(model):
     start = MODELS[model](KEY)
     method = ja.neuron_search(0.05, optax.sgd, decay=False, step_size=0.05)
-    net = network(model, underivable(jnp.tanh))
+    net = network(model, undifferentiable(jnp.tanh))
     fit = functools.partial(
-        ja.fit, KEY, net, X, Y, loss=underivable(half_square), params=start, method=method
+        ja.fit, KEY, net, X, Y, loss=undifferentiable(half_square), params=start, method=method
     )
     moved = ravel_pytree(start)[0] - ravel_pytree(fit(steps=1).best)[0]
     gradient = ravel_pytree(jax.jit(jax.grad(lambda p: mean_loss(network(model), p)))(start))[0]

@@ -112,8 +112,8 @@ def _targets(y: Any, loss: Loss, output: Any, checks: Checks, name: str) -> Any:
             "use two outputs, or ja.binary_cross_entropy"
         )
     by_class = loss.targets == "classes" and classes > 1
-    labelled = by_class and _squeezed(y.shape[1:]) == _squeezed(output.shape[:-1])
-    if not labelled and _squeezed(y.shape[1:]) != _squeezed(output.shape):
+    labelled = by_class and squeezed(y.shape[1:]) == squeezed(output.shape[:-1])
+    if not labelled and squeezed(y.shape[1:]) != squeezed(output.shape):
         hint = "; for class labels pass loss=ja.cross_entropy" * (loss.targets == "values")
         raise ValueError(
             f"{name} has shape {y.shape}, but the network's outputs have the shape "
@@ -138,13 +138,14 @@ def _targets(y: Any, loss: Loss, output: Any, checks: Checks, name: str) -> Any:
     return y
 
 
-def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A shape without its axes of length one."""
     return tuple(side for side in shape if side != 1)
 
 
 def _weights(weights: Any, count: int, checks: Checks) -> Any:
     weights = as_array(weights, "sample_weight")
-    if _squeezed(weights.shape) != _squeezed((count,)):
+    if squeezed(weights.shape) != squeezed((count,)):
         raise ValueError(f"sample_weight has shape {weights.shape}, but there are {count} patterns")
     weights = (weights if is_traced(weights) else np.asarray(weights)).reshape(count).astype(float)
     checks.finite(weights, "sample_weight")

@@ -155,8 +155,7 @@ def rows_for(
 
 def _could_broadcast(output: tuple[int, ...], target: tuple[int, ...]) -> bool:
     """Whether two shapes differ only by axes of length one, as a column and a row do."""
-    long = [[side for side in shape if side != 1] for shape in (output, target)]
-    return output != target and bool(long[0]) and long[0] == long[1]
+    return output != target and data.squeezed(output) == data.squeezed(target) != ()
 
 
 def _check_loss(made: Blank, targets: Any) -> None:
