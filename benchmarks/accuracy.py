@@ -8,7 +8,7 @@ import numpy as np
 
 import jaxadapt as ja
 from benchmarks import autodiff, tasks, timing
-from examples import fashion_data
+from examples import digits_data, fashion_data
 
 RATES = 1e-3, 3e-3, 1e-2
 COLUMNS = "data", "network", "activation", "neuron search", "`jax.grad`", "straight-through"
@@ -40,7 +40,7 @@ SECTIONS = {
 
 def rows(section, rates):
     """Medians over the restarts. Only the peers' rates are chosen, and on the test set."""
-    data = tasks.digits() if section.data == "digits" else fashion_data.load()
+    data = digits_data.load() if section.data == "digits" else fashion_data.load()
     x, y, *test = jax.device_put(data)
     key, budget = jax.random.key(0), {"steps": section.steps, "batch_size": section.batch_size}
 
@@ -59,7 +59,8 @@ def rows(section, rates):
     for name in section.variants:
         activation, loss, *peers = VARIANTS[name]
         net = ja.mlp(section.sizes, activation)
-        run = ja.fit(key, net, x, y, loss=loss, restarts=section.restarts, **budget)
+        forward_only = {"method": ja.neuron_search(), "restarts": section.restarts}
+        run = ja.fit(key, net, x, y, loss=loss, **forward_only, **budget)
         ours = jax.vmap(tasks.accuracy, (None, 0, None, None))(net, run.params, *test)
         shape = "-".join(map(str, section.sizes))
         yield section.data, shape, name, f"{np.median(ours):.1%}", *(peer(net, p) for p in peers)

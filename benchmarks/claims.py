@@ -11,6 +11,7 @@ import optax
 import jaxadapt as ja
 from benchmarks import tasks, timing
 from benchmarks.recurrent import show
+from examples import digits_data
 from jaxadapt.studies import statistics
 
 PAGE = pathlib.Path(__file__).parents[1] / "docs" / "claims.md"
@@ -33,7 +34,7 @@ class Entrant(NamedTuple):
 
 
 def all_tasks():
-    parity, (x, labels, _, _) = tasks.parity(), tasks.digits()
+    parity, (x, labels, _, _) = tasks.parity(), digits_data.load()
     y = np.eye(10, dtype=np.float32)[labels]
     return [
         Task("parity, roughly", ja.mlp(parity.sizes), parity.x, parity.y, 0.025),

@@ -12,51 +12,29 @@ import numpy as np
 import jaxadapt as ja
 from benchmarks import tasks
 from benchmarks.timing import clock, duration, figure, measure, options, table
-from examples import fashion_data, gym_cartpole
-
-SIDE, KERNEL, STRIDE, CHANNELS = 28, 7, 3, 16
-PLACES = (SIDE - KERNEL) // STRIDE + 1
-
-
-def sign_cnn():
-    """A strided convolution, sign and a linear layer, with a tap on each row of the features."""
-    lines = STRIDE * np.arange(PLACES)[:, None] + np.arange(KERNEL)
-    patches = (SIDE * lines[:, None, :, None] + lines[None, :, None, :]).reshape(PLACES**2, -1)
-
-    def init(key):
-        # Small pre-activations, so that a trial's offset flips many neurons.
-        kernel = 0.3 / KERNEL * jax.random.normal(key, (KERNEL**2, CHANNELS))
-        return {
-            "conv": {"w": kernel, "b": jnp.zeros((1, CHANNELS))},
-            "dense": {"w": jnp.zeros((PLACES, PLACES * CHANNELS, 10)), "b": jnp.zeros(10)},
-        }
-
-    def apply(params, x, tap):
-        conv, dense = params["conv"], params["dense"]
-        rows = (x[patches] @ conv["w"] + conv["b"]).reshape(PLACES, -1)
-        votes = (ja.sign(tap(row)) @ w for row, w in zip(rows, dense["w"], strict=True))
-        return tap(sum(votes, dense["b"]))
-
-    return ja.network(init, apply)
+from examples import digits_data, fashion_data, flax_cnn, gym_cartpole
 
 
 def train(net, data, seed=0, **settings):
-    """The test accuracy, and the seconds that training took, compiling included."""
+    """The test accuracy of neuron search, and the seconds that training took, compiling included."""
     x, y, x_test, y_test = data
     fit = functools.partial(ja.fit, jax.random.key(seed), net, x, y, loss=ja.cross_entropy)
-    seconds, run = clock(lambda: fit(**settings))
+    seconds, run = clock(lambda: fit(method=ja.neuron_search(), **settings))
     return float(tasks.accuracy(net, run.best, x_test, y_test)), seconds
 
 
 def cnn(quick):
-    data, steps = fashion_data.load(), 10 if quick else 6000
+    x, y, x_test, y_test = fashion_data.load()
+    x, x_test = (images.reshape(-1, 28, 28, 1) for images in (x, x_test))
+    net, steps = flax_cnn.tapped(flax_cnn.CNN(), x[0]), 10 if quick else 1000
 
     def row(name, trainable):
-        share, seconds = train(sign_cnn(), data, steps=steps, batch_size=128, trainable=trainable)
+        data = x, y, x_test, y_test
+        share, seconds = train(net, data, steps=steps, batch_size=64, trainable=trainable)
         return name, f"{share:.1%}", duration(seconds)
 
-    cases = {"convolution frozen": {"conv": False, "dense": True}, "all trained": True}
-    columns = f"sign CNN on Fashion-MNIST, {steps:,} steps of 128", "test accuracy", "time"
+    cases = {"convolution frozen": lambda path: "Conv" not in path, "all trained": None}
+    columns = f"sign CNN on Fashion-MNIST, {steps:,} steps of 64", "test accuracy", "time"
     table(columns, (row(*case) for case in cases.items()))
 
 
@@ -75,7 +53,7 @@ def mlp(quick):
         return title, *(f"{share:.1%}" for share in results)
 
     cases = [
-        ("digits", tasks.digits(), [64, 64, 10], 1500, 64),
+        ("digits", digits_data.load(), [64, 64, 10], 1500, 64),
         ("Fashion-MNIST", fashion_data.load(), [784, 128, 10], 1200, 256),
     ]
     table(("tanh MLP, test accuracy", "`ja.mlp`", "`ja.network`"), (row(*case) for case in cases))

@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxadapt as ja
 from benchmarks import series, tasks, timing
-from examples import drifting_stream, sunspots
+from examples import digits_data, drifting_stream, sunspots
 from jaxadapt.studies import statistics
 
 KEY = jax.random.key(0)
@@ -57,10 +57,10 @@ def iris(neurons, passes, **options):
     return passes_until(is_solved, net, task.x, task.y, steps, **options)
 
 
-def xor(delay, passes, **options):
+def xor(delay, passes, activation=ja.tanh, **options):
     x, y = series.delayed_xor(delay, 2048, seed=0)
     x_test, y_test = series.delayed_xor(delay, 64, seed=1)
-    net = ja.recurrent(1, 32, 1, warm_up=delay + 1)
+    net = ja.recurrent(1, 32, 1, activation, warm_up=delay + 1)
 
     def is_solved(params):
         return (net.apply(params, x_test) * y_test > 0)[:, net.warm_up :].mean() >= 0.99
@@ -70,7 +70,7 @@ def xor(delay, passes, **options):
 
 
 def digits(steps, **options):
-    x, labels, _, _ = tasks.digits()
+    x, labels, _, _ = digits_data.load()
     net = ja.recurrent(64, 32, 10, ticks=3)
 
     def is_solved(params):

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from sklearn.datasets import load_digits, load_iris
-from sklearn.model_selection import train_test_split
+from sklearn.datasets import load_iris
 
 import jaxadapt as ja
 
@@ -82,15 +81,6 @@ def rosenbrock(size=20):
         return (100 * (point[1:] - point[:-1] ** 2) ** 2 + (1 - point[:-1]) ** 2).sum()
 
     return Function("Rosenbrock", loss, lambda key: 0.1 * jax.random.normal(key, (size,)), 1.0)
-
-
-def digits():
-    """``x, y, x_test, y_test``, scaled like Fashion-MNIST, with a stratified quarter held out."""
-    x, y = load_digits(return_X_y=True)
-    x, x_test, y, y_test = train_test_split(x, y.astype(np.int32), stratify=y, random_state=0)
-    mean, deviation = x.mean(0), np.sqrt(x.var(0).mean())
-    x, x_test = (((images - mean) / deviation).astype(np.float32) for images in (x, x_test))
-    return x, y, x_test, y_test
 
 
 def accuracy(net, params, x, y):

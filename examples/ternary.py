@@ -2,10 +2,9 @@
 
 import jax
 import jax.numpy as jnp
-from sklearn.datasets import load_digits
-from sklearn.model_selection import train_test_split
 
 import jaxadapt as ja
+from examples.digits_data import load
 
 init = ja.mlp([64, 96, 10]).init
 
@@ -17,8 +16,7 @@ def apply(params, x, tap):
 
 
 def main(steps=1500):
-    x, y = load_digits(return_X_y=True)
-    x, x_test, y, y_test = train_test_split((x - x.mean(0)) / 4, y, stratify=y, random_state=0)
+    x, y, x_test, y_test = load()
     net = ja.network(init, apply)
     run = ja.fit(jax.random.key(0), net, x, y, loss=ja.cross_entropy, steps=steps, batch_size=64)
 

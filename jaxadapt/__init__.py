@@ -9,6 +9,7 @@ from jaxadapt import classic, smoothing
 from jaxadapt.losses import binary_cross_entropy, cross_entropy, squared_error, zero_one
 from jaxadapt.methods.backprop import backprop
 from jaxadapt.methods.forecast import Forecaster, exponential_forecast
+from jaxadapt.methods.hybrid import hybrid
 from jaxadapt.methods.neuron_search import neuron_search
 from jaxadapt.methods.weight_fit import fit_weights
 from jaxadapt.methods.weight_search import weight_search
@@ -21,9 +22,11 @@ from jaxadapt.networks.activations import (
     sign,
     tanh,
 )
-from jaxadapt.networks.custom import network, on_host, quantise
+from jaxadapt.networks.custom import network
+from jaxadapt.networks.host import on_host
 from jaxadapt.networks.layered import mlp
 from jaxadapt.networks.recurrent import recurrent
+from jaxadapt.networks.rounding import quantise
 from jaxadapt.running.ask_tell import ask_tell
 from jaxadapt.running.derivatives import gradients, stationarity
 from jaxadapt.running.fit import fit
@@ -31,6 +34,7 @@ from jaxadapt.running.minimize import minimize
 from jaxadapt.running.online import online
 from jaxadapt.running.result import Result
 from jaxadapt.running.status import Status
+from jaxadapt.searched import searched
 from jaxadapt.storage import load, save
 from jaxadapt.studies.grid import grid
 from jaxadapt.studies.outcome import Study
@@ -53,6 +57,7 @@ __all__ = [
     "gradients",
     "grid",
     "heaviside",
+    "hybrid",
     "identity",
     "load",
     "logistic",
@@ -66,6 +71,7 @@ __all__ = [
     "recurrent",
     "relu",
     "save",
+    "searched",
     "sign",
     "smoothing",
     "squared_error",

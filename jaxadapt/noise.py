@@ -86,3 +86,10 @@ def signs(key: Array, shape: Shape, dtype: DTypeLike) -> Array:
 
 
 LAWS: dict[str, Law] = {"uniform": uniform, "normal": normal, "signs": signs}
+
+
+def hadamard(count: int, length: int, dtype: DTypeLike) -> Array:
+    """``count`` orthogonal rows of -1 and 1, repeated or cut to ``length``."""
+    index = np.arange(count)
+    square = 1.0 - 2.0 * (np.bitwise_count(index[:, None] & index[None]) % 2)
+    return jnp.tile(jnp.asarray(square, dtype), (1, -(-length // count)))[:, :length]

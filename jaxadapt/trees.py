@@ -37,6 +37,11 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, Array | jax.ShapeDtypeStruct)
 
 
+def is_floating(array: Any) -> bool:
+    """Whether an array, or its type, holds floats."""
+    return jnp.issubdtype(array.dtype, jnp.floating)
+
+
 def is_traced(tree: Tree) -> bool:
     """Whether any value in the tree is unknown, because the caller is inside a transformation."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

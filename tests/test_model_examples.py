@@ -1,8 +1,20 @@
 import equinox as eqx
+import jax
 import numpy as np
+import pytest
 from sklearn.datasets import load_digits
 
-from examples import cartpole, equinox_mlp, flax_cnn, gym_cartpole, ternary
+from examples import (
+    analog_layer,
+    cartpole,
+    equinox_mlp,
+    flax_cnn,
+    gym_cartpole,
+    onnx_correction,
+    quantised_cnn,
+    spiking,
+    ternary,
+)
 
 
 def test_flax_cnn():
@@ -34,3 +46,29 @@ def test_cartpole_in_the_kernel_agrees_with_vmap():
 def test_gym_cartpole():
     mean, _ = gym_cartpole.main(episodes=10)
     assert mean >= 475
+
+
+@pytest.fixture
+def standard_promotion():
+    """optax's schedules mix integers with floats."""
+    with jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+def test_spiking():
+    assert spiking.main(300) > 0.8
+
+
+def test_quantised_cnn(standard_promotion):
+    exported, accuracy = quantised_cnn.main(100)
+    assert accuracy > 0.93
+    assert all(layer["kernel"][0].dtype == np.int8 for layer in exported.values())
+
+
+def test_analog_layer(standard_promotion):
+    assert analog_layer.main(150) > 0.9
+
+
+def test_onnx_correction(standard_promotion):
+    before, after = onnx_correction.main(150)
+    assert before < 0.8 and after > 0.93

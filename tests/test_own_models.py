@@ -8,6 +8,8 @@ import numpy as np
 import optax
 import pytest
 from guards import undifferentiable
+from hypothesis import given
+from hypothesis import strategies as st
 from jax.flatten_util import ravel_pytree
 
 import jaxadapt as ja
@@ -147,7 +149,7 @@ def test_a_badly_tapped_model_is_refused_by_the_names_of_its_leaves(fault):
     head, culprits = BADLY_TAPPED[fault]
     net = ja.network(weights(w=(6, 8), g=(8,), v=(8, 2)), lambda p, x, t: head(p, x @ p["w"], t))
     with pytest.raises(ValueError, match="neuron search cannot train") as refusal:
-        ja.fit(KEY, net, X, Y, steps=1)
+        ja.fit(KEY, net, X, Y, steps=1, method=ja.neuron_search())
     assert "".join(n for n in "gvw" if f"params['{n}']" in str(refusal.value)) == culprits
 
 
@@ -164,7 +166,7 @@ def test_a_badly_tapped_model_is_refused_by_the_names_of_its_leaves(fault):
 def test_a_tap_inside_a_transformation_is_refused(inside):
     net = ja.network(DENSE, lambda p, x, tap: tap(inside(tap, x @ p["w"]) @ p["v"]))
     with pytest.raises(ValueError, match=r"Loop with tap\.scan"):
-        ja.fit(KEY, net, X, Y, steps=1)
+        ja.fit(KEY, net, X, Y, steps=1, method=ja.neuron_search())
 
 
 @pytest.mark.parametrize(
@@ -232,7 +234,7 @@ def test_a_patterns_trials_share_a_key_that_is_fresh_for_each_pattern_and_step()
         return ja.on_host(note)(output.at[1].set(x[1]), jax.random.uniform(tap.key))
 
     net = ja.network(lambda key: jnp.ones(2), apply)
-    run = ja.fit(KEY, net, X[:4], Y[:4], steps=3)
+    run = ja.fit(KEY, net, X[:4], Y[:4], steps=3, method=ja.neuron_search())
     draws = {pattern: {draw for p, draw in seen if p == pattern} for pattern, _ in seen}
     assert len(seen) >= 4 * 3 * 5
     assert [len(of_one) for of_one in draws.values()] == [3] * 4
@@ -326,3 +328,37 @@ def test_quantise_gives_the_nearest_of_even_symmetric_levels(levels):
     np.testing.assert_allclose(values, np.linspace(-values[-1], values[-1], levels), atol=1e-6)
     np.testing.assert_array_equal(rounded, values[abs(X[..., None] - values).argmin(-1)])
     assert not ja.quantise(0 * X, levels).any()
+    spacing = 4 * abs(X).mean() / levels
+    np.testing.assert_allclose(np.diff(values), spacing, rtol=1e-5)
+
+
+@given(st.sampled_from([2, 3, 4, 16, 255, 256]), st.floats(0, 3), st.floats(-8, 8))
+def test_rounded_weights_stay_and_their_codes_give_them_back(levels, tails, exponent):
+    rounded = ja.quantise(
+        np.sign(X) * abs(X) ** np.float32(tails) * np.float32(10**exponent), levels
+    )
+    np.testing.assert_array_equal(ja.quantise(rounded, levels), rounded)
+    codes, scale = ja.quantise(rounded, levels, codes=True)
+    assert codes.dtype == (np.int16 if levels == 256 else np.int8)
+    np.testing.assert_allclose(codes.astype("f") * scale, rounded, rtol=1e-6)
+
+
+def across_ticks(mixing):
+    """A network of sequences whose first tap reaches its own tick, the later ones, or all."""
+    mix = {"own": np.eye(40), "later": np.tri(40) - np.tri(40, k=-3), "all": np.full((40, 40), 0.1)}
+
+    def apply(p, x, tap):
+        return tap(mix[mixing].astype("f") @ jnp.tanh(tap(x @ p["w"])) @ p["v"])
+
+    return ja.network(DENSE, apply, ndim=2, sequence=True)
+
+
+@pytest.mark.parametrize(("mixing", "agreement"), [("own", 0.999), ("later", 0.9), ("all", 0.8)])
+def test_the_ticks_of_a_wide_tap_share_their_trials(mixing, agreement):
+    x = np.random.default_rng(1).normal(size=(64, 40, 6)).astype(np.float32)
+    net, start, y = across_ticks(mixing), DENSE(KEY), x[..., :2]
+    run = ja.fit(KEY, net, x, y, params=start, steps=1, method=ja.neuron_search(1.0, optax.sgd))
+    moved = np.ravel(start["w"] - run.best["w"])
+    gradient = np.ravel(jax.grad(lambda p: half_square(net.apply(p, x), y))(start)["w"])
+    assert moved @ gradient > agreement * np.linalg.norm(moved) * np.linalg.norm(gradient)
+    assert run.evaluations[0] == len(x) * (1 + (2 * 8 + 2) + 2 * 40 * 2)

@@ -18,13 +18,13 @@ Value = TypeVar("Value")
 Program = Any
 """A jaxpr with its constants, as ``jax.make_jaxpr`` returns. Its class depends on JAX's version."""
 
-# Primitives that only call a program, and the parameter that holds it. Inlining drops custom
-# derivatives, which is harmless to those taken inside the function: tracing has already used them.
-_CALLS = {
-    "jit": "jaxpr",
-    "closed_call": "call_jaxpr",
+# Primitives that only call a program, and the parameter that holds it. The second kind carries a
+# derivative of its own, which inlining drops.
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
+_DERIVATIVES = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
+    "searched": "jaxpr",
 }
 
 _ELEMENTWISE = """
@@ -64,16 +64,15 @@ def walk(
     args: Sequence[Value],
     rule: Callable[[JaxprEqn, list[Value]], Sequence[Value]],
     constant: Callable[[Any], Value],
-    consts: Sequence[Value] | None = None,
+    derivatives: bool = False,
 ) -> list[Value]:
     """Evaluate ``program`` with ``rule(equation, operands)``, inlining calls.
 
-    ``constant`` makes a value of each literal, and of the program's constants unless ``consts``
-    stands in for them.
+    ``constant`` makes a value of each literal and constant. If the results will be differentiated,
+    ``derivatives`` leaves the calls that carry their own to the rule.
     """
-    if consts is None:
-        consts = [constant(const) for const in program.consts]
-    jaxpr = program.jaxpr
+    jaxpr, consts = program.jaxpr, [constant(const) for const in program.consts]
+    calls = _CALLS if derivatives else _CALLS | _DERIVATIVES
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
     def read(atom: Any) -> Value:
@@ -83,8 +82,9 @@ def walk(
 
     for equation in jaxpr.eqns:
         operands = [read(atom) for atom in equation.invars]
-        if callee := _CALLS.get(equation.primitive.name):
-            results: Sequence[Value] = walk(equation.params[callee], operands, rule, constant)
+        results: Sequence[Value]
+        if callee := calls.get(equation.primitive.name):
+            results = walk(equation.params[callee], operands, rule, constant, derivatives)
         else:
             results = rule(equation, operands)
         values.update(zip(equation.outvars, results, strict=True))

@@ -1,6 +1,6 @@
 """Backpropagation, derived by hand: the yardstick for the searches."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ def loss_and_gradient(batch: Batch, point: Tree) -> tuple[Array, Tree]:
     check_gradient_exists(batch, point)
     model, net = batch.model, batch.model.net
     if not isinstance(net, BuiltIn):
-        return jax.value_and_grad(lambda p: model.mean_loss(batch.params(p), batch.rows))(point)
+        return jax.value_and_grad(lambda p: batch.mean_score(batch.outputs(batch.params(p))))(point)
     params = batch.params(point)
     trace = batch.trace(params)
     errors = jax.vmap(model.error)(trace.output, batch.rows.targets)
@@ -44,11 +44,16 @@ class Backprop(Method):
     learning_rate: Setting
     optimizer: Optimizer = static()
     decay: bool = static()
+    name: ClassVar[str] = "backprop"
 
     @property
     def uses_horizon(self) -> bool:
         """Whether the rate decays over the run."""
         return descent.decays(self.learning_rate, self.decay)
+
+    def loss_and_gradient(self, batch: Batch, point: Tree) -> tuple[Array, Tree]:
+        """The batch's mean loss and its gradient."""
+        return loss_and_gradient(batch, point)
 
     def init(self, point: Tree, problem: Problem) -> State:
         """Start the optimizer."""
@@ -56,7 +61,7 @@ class Backprop(Method):
 
     def step(self, key: Array, state: State, problem: Problem) -> tuple[State, Info]:
         """One gradient step on the batch."""
-        loss, gradient = loss_and_gradient(problem.patterns(), state.point)
+        loss, gradient = self.loss_and_gradient(problem.patterns(), state.point)
         size = descent.largest(gradient)
         # Adam ignores a constant scale; any other optimizer is owed the gradient itself.
         scale = jnp.maximum(state.descent.scale, size) if self.optimizer is optax.adam else None

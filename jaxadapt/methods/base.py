@@ -65,6 +65,11 @@ class Method(abc.ABC):
     varying_cost: ClassVar[bool] = False
 
     @property
+    def name(self) -> str:
+        """What a Result calls it."""
+        return type(self).__name__
+
+    @property
     def standardises(self) -> bool:
         """Whether `fit` may train in standardised coordinates."""
         return True

@@ -122,6 +122,11 @@ class Batch(NamedTuple):
         partition = self.model.partition
         return partition.merge(cast_like(free, partition.like), self.fixed)
 
+    def outputs(self, params: Tree) -> Array:
+        """Every pattern's output."""
+        forward = self.model.net.forward
+        return jax.vmap(lambda one: forward(params, one, Tap(one.key)))(self.rows.patterns)
+
     def trace(self, params: Tree) -> Trace:
         """Run every pattern."""
         return jax.vmap(lambda pattern: self.model.net.trace(params, pattern))(self.rows.patterns)

@@ -6,7 +6,7 @@
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -77,10 +77,11 @@ class NeuronSearch(Method):
     optimizer: Optimizer | None = static()
     decay: bool = static()
     trials: Kind = static()
-    directions: int = static()
+    directions: int | None = static()
     weight_fit: Rule | None = static()
     ridge: float | None = static()
     whiten: bool = static()
+    name: ClassVar[str] = "neuron_search"
 
     @property
     def uses_horizon(self) -> bool:
@@ -153,17 +154,30 @@ class NeuronSearch(Method):
     ) -> tuple[Findings, Tuning]:
         """Search one site, in the cheapest good way."""
         net, arguments = batch.model.net, (batch, params, trace, site, step_size)
-        neurons = math.prod(jax.tree.leaves(trace.pre_activations)[site].shape[1:])
+        shape = jax.tree.leaves(trace.pre_activations)[site].shape[1:]
         stepped = reach.is_stepped(batch, params, site)
         output, target = trace.output[0], batch.rows.targets[0]
         smooth = not stepped and has_derivative(lambda o: batch.model.score(o, target), output)
         tuning = _SMOOTH if smooth else _STEPPED
-        if not trials.sweeps(net, site, neurons, self.trials, self.directions, stepped):
-            found = trials.random_directions(key, *arguments, self.directions)
-            return found, _STEPPED_TOGETHER if stepped else tuning
-        if isinstance(net, Layered) and net.has_shortcut(site):
-            return trials.by_rank_one(key, *arguments), tuning
-        return trials.one_at_a_time(*arguments), tuning
+        dtype, neurons, discount = step_size.dtype, math.prod(shape), None
+
+        def sweeps(neurons: int) -> bool:
+            budget = self.directions or trials.direction_count(1)
+            return trials.sweeps(net, site, neurons, self.trials, budget, stepped)
+
+        if sweeps(neurons):
+            if isinstance(net, Layered) and net.has_shortcut(site):
+                return trials.by_rank_one(key, *arguments), tuning
+            return trials.one_at_a_time(*arguments), tuning
+        if net.sequential and len(shape) > 1 and shape[0] == len(output):
+            neurons, discount = neurons // shape[0], jnp.asarray(self.discount, dtype)
+        if sweeps(neurons):
+            directions = jnp.eye(neurons, dtype=dtype)
+        else:
+            count = self.directions or trials.direction_count(neurons)
+            directions = noise.hadamard(count, neurons, dtype)
+            tuning = _STEPPED_TOGETHER if stepped else tuning
+        return trials.along_directions(key, *arguments, directions, discount), tuning
 
 
 def _unsearched(trace: Trace, site: int, dtype: Any) -> tuple[Findings, Tuning]:
@@ -179,7 +193,7 @@ def neuron_search(
     decay: bool = True,
     step_size: ArrayLike = 0.1,
     trials: Kind = "auto",
-    directions: int = 32,
+    directions: int | None = None,
     weight_fit: Rule | None = None,
     ridge: float | None = None,
     whiten: bool = True,
@@ -198,7 +212,8 @@ def neuron_search(
         step_size: The first size of a trial's offset. It adapts, within [0.05, 2].
         trials: ``"neurons"`` moves one neuron at a time; ``"directions"`` moves a whole layer along
             random orthogonal directions; ``"auto"`` chooses for each layer by cost.
-        directions: How many directions, a power of two.
+        directions: How many directions, a power of two. By default one for every 16 neurons of a
+            layer, from 32 to 1,024.
         weight_fit: A rule of `fit_weights`: by default ``"delta"``, or on recurrent networks
             ``"least_squares"``.
         ridge: The damping of least squares: by default 0.1, or 1 on a stream.
@@ -209,8 +224,8 @@ def neuron_search(
 
     >>> method = ja.neuron_search(learning_rate=1e-2, trials="directions")
     """
-    directions = whole_number(directions, "directions", 1, 4096)
-    if directions & (directions - 1):
+    directions = None if directions is None else whole_number(directions, "directions", 1, 4096)
+    if directions and directions & (directions - 1):
         raise ValueError(f"directions must be a power of two, got {directions}")
     return NeuronSearch(
         None if learning_rate is None else setting(learning_rate, "learning_rate", zero=True),

@@ -1,15 +1,22 @@
 """Checks, before training, that a method's update can reach every trained leaf."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import jaxpr_as_fun
 
 from jaxadapt.losses import Loss
 from jaxadapt.methods.batch import Batch, Rows
 from jaxadapt.networks.base import BuiltIn
 from jaxadapt.networks.taps import RecordingTap, Tap
-from jaxadapt.tracing import dataflow
+from jaxadapt.tracing import dataflow, snapshot
 from jaxadapt.trees import Tree
+
+
+class Unreachable(ValueError):
+    """A method's update cannot reach some of the trained leaves."""
 
 
 def first_row(batch: Batch) -> Rows:
@@ -45,8 +52,31 @@ def check_gradient_exists(batch: Batch, point: Tree) -> None:
     if obstacle:
         raise ValueError(
             f"backprop cannot work here: {obstacle} has no gradient. "
-            "Use method=ja.neuron_search(), which needs none."
+            "Leave method out, or use ja.hybrid() or ja.neuron_search(), which need none."
         )
+
+
+def checked_for_hybrid(batch: Batch, loss: Callable[[Tree], Array], point: Tree) -> Callable:
+    """The loss, traced once. Raises if a hard piece that is not searched cuts a leaf off."""
+    program, _ = snapshot.trace(loss, point)
+    [found], leaves = dataflow.follow(program), frozenset(range(len(jax.tree.leaves(point))))
+    faults = {
+        "pass a step, a comparison or a callback that hangs from no tap": (
+            found.stepped - found.smooth | found.refused
+        ),
+        "do not reach the loss": leaves - found.stepped - found.smooth,
+    }
+    if listed := _listed(batch, faults):
+        raise Unreachable(
+            f"hybrid cannot train this network: {listed}. Call rho = tap(rho) just before each "
+            "hard activation or wrap it in ja.searched, round weights with ja.quantise, freeze "
+            "these leaves with trainable=, or use method=ja.weight_search()."
+        )
+    return lambda point: jaxpr_as_fun(program)(*jax.tree.leaves(point))[0]
+
+
+def _listed(batch: Batch, faults: dict[str, frozenset[int]]) -> str:
+    return "; ".join(f"{_names(batch, some)} {fault}" for fault, some in faults.items() if some)
 
 
 def trained_sites(batch: Batch, point: Tree) -> list[bool]:
@@ -69,9 +99,9 @@ def trained_sites(batch: Batch, point: Tree) -> list[bool]:
         "pass a step or a comparison before their tap": stepped,
         "reach no tap": unused,
     }
-    if found := [f"{_names(batch, leaves)} {fault}" for fault, leaves in faults.items() if leaves]:
-        raise ValueError(
-            f"neuron search cannot train this network: {'; '.join(found)}. Call rho = tap(rho) "
+    if listed := _listed(batch, faults):
+        raise Unreachable(
+            f"neuron search cannot train this network: {listed}. Call rho = tap(rho) "
             "just before each activation and on the output, round weights with ja.quantise, "
             "freeze these leaves with trainable=, or use method=ja.weight_search()."
         )
@@ -83,6 +113,5 @@ def is_stepped(batch: Batch, params: Tree, site: int) -> bool:
     net, pattern = batch.model.net, first_row(batch).patterns
     trace = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: net.trace(params, pattern)))
     offset = jax.tree.leaves(trace.pre_activations)[site]
-    return not dataflow.has_derivative(
-        lambda offset: net.respond(params, pattern, trace, site, offset), offset
-    )
+    program, _ = snapshot.trace(lambda o: net.respond(params, pattern, trace, site, o), offset)
+    return not dataflow.join(*dataflow.follow(program, searched=False)).smooth

@@ -77,6 +77,7 @@ class ThreeStages(Method):
     weight_fit: Rule = static()
     ridge: float = static()
     feasible: Callable[[list[Array]], Array] | None = static()
+    name: ClassVar[str] = "classic.neuron_search"
     varying_cost: ClassVar[bool] = True
 
     @property

@@ -54,7 +54,7 @@ def search(key: Array, batch: Batch, params: Tree, step_sizes: Array, discount: 
     for offset in offsets[1:]:  # The neurons get no credit for what the readout's own offsets did.
         changes -= (errors * offset.reshape(errors.shape)).sum(-1)
     # A held pattern has one loss, which all its ticks share.
-    credit = _discounted(changes, discount)[..., None] * _inverse(step_sizes[0])
+    credit = discounted(changes, discount)[..., None] * _inverse(step_sizes[0])
     trace = jax.tree.map(lambda both: (both[0] + both[1]) / 2, traces)
     return Pair(trace, [signs[0] * credit, *readout], errors, informative)
 
@@ -72,7 +72,7 @@ def _secant(changes: Array, moves: Array) -> Array:
     return moves * (changes * _inverse(squares + _SECANT_DAMPING * squares.mean()))[..., None]
 
 
-def _discounted(changes: Array, discount: Array) -> Array:
+def discounted(changes: Array, discount: Array) -> Array:
     """For each pattern and tick, the change of the loss at that tick and, fading, at later ones."""
 
     def add(later: Array, change: Array) -> tuple[Array, Array]:

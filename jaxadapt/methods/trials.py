@@ -9,14 +9,13 @@ from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
-from jax.typing import DTypeLike
 
 from jaxadapt import noise
 from jaxadapt.chunks import in_chunks, map_in_chunks
 from jaxadapt.engines.scalars import scalarised
 from jaxadapt.methods.batch import Batch, Rows
+from jaxadapt.methods.tick_trials import discounted
 from jaxadapt.networks.base import Network, Trace
 from jaxadapt.networks.layered import Layered
 from jaxadapt.trees import Tree
@@ -25,6 +24,9 @@ Kind = Literal["auto", "neurons", "directions"]
 
 _WORTH = 3  # One neuron at a time is exact, and worth this many times the work of directions.
 _ACTIVATION_WORK = 40  # An activation costs about as much as this many multiply-adds.
+_FEWEST_DIRECTIONS, _MOST_DIRECTIONS = 32, 1024
+_NEURONS_A_DIRECTION = 16  # With many more, the noise of an update undoes what its signal gains.
+_LARGE_STEP = 2.0
 _WIDEST_SWEEP = 2**25
 _ONE_SIDED = 256  # The batch size from which one side of a pair will do.
 _SURVEYED = 64  # Patterns that the step size goes by.
@@ -53,6 +55,12 @@ def _work(net: Layered, first: int) -> int:
     """The multiply-adds that take a pre-activation of the site ``first`` to the output."""
     widths = net.sizes[first + 1 :]
     return sum(n * (m + _ACTIVATION_WORK) for n, m in zip(widths, (*widths[1:], 0), strict=True))
+
+
+def direction_count(neurons: int) -> int:
+    """How many directions a site of this width needs: a power of two."""
+    enough = 2 ** math.ceil(math.log2(neurons / _NEURONS_A_DIRECTION))
+    return int(min(max(enough, _FEWEST_DIRECTIONS), _MOST_DIRECTIONS))
 
 
 def sweeps(
@@ -137,38 +145,61 @@ def by_rank_one(
     return findings(found, step_size, count)
 
 
-def _hadamard(count: int, length: int, dtype: DTypeLike) -> Array:
-    """``count`` orthogonal rows of -1 and 1, repeated or cut to ``length``."""
-    index = np.arange(count)
-    square = 1.0 - 2.0 * (np.bitwise_count(index[:, None] & index[None]) % 2)
-    return jnp.tile(jnp.asarray(square, dtype), (1, -(-length // count)))[:, :length]
-
-
-def random_directions(
-    key: Array, batch: Batch, params: Tree, trace: Trace, site: int, step_size: Array, count: int
+def along_directions(
+    key: Array,
+    batch: Batch,
+    params: Tree,
+    trace: Trace,
+    site: int,
+    step_size: Array,
+    directions: Array,
+    discount: Array | None = None,
 ) -> Findings:
-    """Move all neurons of a site at once, along rows of a Hadamard matrix under random signs."""
+    """Move the neurons of a site along orthogonal ``directions``, under random signs.
+
+    With a ``discount`` the site's first axis is time. A direction is then that of one tick, each
+    trial moves every tick, and each tick is judged by the losses that it can reach.
+    """
     model, net, dtype = batch.model, batch.model.net, step_size.dtype
     shape = jax.tree.leaves(trace.pre_activations)[site].shape[1:]
-    neurons = math.prod(shape)
-    rows = _hadamard(count, neurons, dtype)
+    count, ticks = len(directions), 1 if discount is None else shape[0]
 
     def signs(pattern: Array) -> Array:
-        return noise.signs(noise.derive(key, pattern), shape, dtype)
+        return noise.signs(noise.derive(key, pattern), (ticks, directions.shape[1]), dtype)
 
-    def losses(item: tuple[Rows, Trace, Array]) -> Array:
+    def differences(item: tuple[Rows, Trace, Array], moves: Array) -> Array:
         row, trace, pattern = item
         scaled = step_size * signs(pattern)
 
-        def loss(direction: Array) -> Array:
-            output = net.respond(params, row.patterns, trace, site, scaled * direction)
-            return model.score(output, row.targets)
+        def losses(move: Array) -> Array:
+            output = net.respond(params, row.patterns, trace, site, (scaled * move).reshape(shape))
+            parts = model.tick_losses(output, row.targets)
+            return parts.sum(keepdims=True) if discount is None else parts
 
-        return jax.vmap(loss)(jnp.concatenate([rows, -rows]).reshape(-1, *shape))
+        both = map_in_chunks(losses, jnp.concatenate([moves, -moves]), model.width)
+        return both[: len(moves)] - both[len(moves) :]
 
     patterns = jnp.arange(batch.rows.size, dtype=jnp.int32)
-    both = map_in_chunks(losses, (batch.rows, trace, patterns), 2 * count * model.width)
-    found = findings(both[:, :count] - both[:, count:], step_size, 2 * count)
-    return found._replace(
-        slopes=jax.vmap(signs)(patterns) * (found.slopes @ rows / count).reshape(-1, *shape)
+
+    def run(moves: Array) -> Array:
+        """For each pattern, move and tick, the difference of a pair's losses."""
+        items, width = (batch.rows, trace, patterns), 2 * len(moves) * model.width
+        return map_in_chunks(lambda item: differences(item, moves), items, width)
+
+    found = findings(run(directions[:, None]), step_size, 2 * count)
+    if discount is not None:
+        middle = (jnp.arange(ticks) == ticks // 2).astype(dtype)[None, :, None]
+        reached = (abs(run(middle * _LARGE_STEP / step_size)) > 0).any((0, 1))
+        credit = _credit(found.slopes.reshape(-1, ticks), reached, discount)
+        found = Findings(credit.reshape(-1, count, ticks), found.informative, 2 * count + 2)
+    slopes = (
+        jnp.einsum("pkt,kn->ptn", found.slopes, directions) / jnp.square(directions[:, 0]).sum()
     )
+    return found._replace(slopes=(jax.vmap(signs)(patterns) * slopes).reshape(-1, *shape))
+
+
+def _credit(changes: Array, reached: Array, discount: Array) -> Array:
+    """Each tick's share of the changes of the loss, given which ticks the middle one reaches."""
+    middle = len(reached) // 2
+    onward = discounted(changes, jnp.where(reached[middle + 1 :].any(), discount, 0))
+    return jnp.where(reached[:middle].any(), changes.sum(1, keepdims=True), onward)

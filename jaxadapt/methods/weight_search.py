@@ -65,6 +65,11 @@ class WeightSearch(Method):
     monotone: ClassVar[bool] = True
 
     @property
+    def name(self) -> str:
+        """The factory that made it."""
+        return "weight_search" if self.adaptive else "classic.weight_search"
+
+    @property
     def standardises(self) -> bool:
         """The classic search takes the data as given."""
         return self.adaptive

@@ -42,6 +42,11 @@ class Activation:
             return jax.vjp(self.activity, pre_activation)[1](error)[0]
         return jnp.asarray(self.derivative(pre_activation)).astype(error.dtype) * error
 
+    def is_elementwise(self, layer: jax.ShapeDtypeStruct) -> bool:
+        """Whether each neuron's activity provably depends on its own pre-activation alone."""
+        built_in = self in (tanh, logistic, relu, identity, sign, heaviside)
+        return built_in or dataflow.is_elementwise(self.activity, layer)
+
     def is_smooth(self, layer: Array | jax.ShapeDtypeStruct) -> bool:
         """Whether an error can pass back through the function, on a layer shaped like this."""
         return self.derivative is not None or dataflow.has_derivative(self.activity, layer)

@@ -63,6 +63,11 @@ class Network(abc.ABC):
     warm_up = 0
     """How many first ticks of a sequence the loss ignores."""
 
+    @property
+    def suits_neuron_search(self) -> bool:
+        """Whether neuron search trains it as well as `hybrid` does, at a like cost."""
+        return False
+
     @abc.abstractmethod
     def init(self, key: Array) -> Tree:
         """Draw fresh parameters."""

@@ -16,7 +16,8 @@ from jaxadapt.networks import activations
 from jaxadapt.networks.activations import Activation, Function
 from jaxadapt.networks.base import BuiltIn, Layer, Pattern, Trace, affine, whole_number
 from jaxadapt.networks.taps import Tap
-from jaxadapt.tracing import dataflow
+
+_FEW_OUTPUTS = 32
 
 
 def random_layer(key: Array, inputs: int, neurons: int) -> Layer:
@@ -47,6 +48,12 @@ class Layered(BuiltIn):
         """A value for each input."""
         return self.sizes[:1]
 
+    @property
+    def suits_neuron_search(self) -> bool:
+        """With one hidden layer and few outputs, a sweep of every neuron is one matrix product."""
+        shallow = len(self.sizes) == 2 or (len(self.sizes) == 3 and self.has_shortcut(0))
+        return shallow and self.sizes[-1] <= _FEW_OUTPUTS
+
     def _function(self, site: int) -> Activation:
         return self.output if site == len(self.sizes) - 2 else self.activation
 
@@ -73,7 +80,7 @@ class Layered(BuiltIn):
     def has_shortcut(self, site: int) -> bool:
         """Whether moving one neuron of a hidden layer leaves the activity of the others alone."""
         hidden = site < len(self.sizes) - 2
-        return hidden and dataflow.is_elementwise(self.activation.activity, self._site(site))
+        return hidden and self.activation.is_elementwise(self._site(site))
 
     def changes(self, trace: Trace, site: int, step: Array) -> Array:
         """How the activity of each neuron of a hidden layer answers a step of its own."""

@@ -71,6 +71,11 @@ class Recurrent(BuiltIn):
         """Whether a linear layer reads the neurons."""
         return self.readout
 
+    @property
+    def suits_neuron_search(self) -> bool:
+        """One pair of trials serves every neuron and tick."""
+        return True
+
     def init(self, key: Array) -> list[Layer]:
         """Draw first weights, in which the neurons form delay lines or rotate their activity."""
         first, second = (noise.derive(noise.as_key(key), index) for index in range(2))

@@ -25,6 +25,8 @@ class Tap:
 
     def __call__(self, pre_activation: Array) -> Array:
         """Mark a pre-activation, or the output. Use the value that comes back."""
+        if not (is_array(pre_activation) and jnp.issubdtype(pre_activation.dtype, jnp.floating)):
+            raise TypeError(f"tap takes one floating-point array at a time; got {pre_activation}")
         return pre_activation
 
     def scan(
@@ -70,9 +72,7 @@ class RecordingTap(Tap):
 
     def __call__(self, pre_activation: Array) -> Array:
         """Record the pre-activation, and return it moved by its offset."""
-        if not (is_array(pre_activation) and jnp.issubdtype(pre_activation.dtype, jnp.floating)):
-            raise TypeError(f"tap takes one floating-point array at a time; got {pre_activation}")
-        offset = self._next_offset()
+        pre_activation, offset = super().__call__(pre_activation), self._next_offset()
         if offset is not None:
             pre_activation = pre_activation + offset.astype(pre_activation.dtype)
         self.records.append(pre_activation)

@@ -90,6 +90,7 @@ def run(
         None,
         history.assemble(times, records, end.record, end.steps, xp),
         end.ranking,
+        method.name,
     )
     result = traced.not_differentiable(result) if pure else jax.device_put(result)
     return dataclasses.replace(

@@ -1,14 +1,16 @@
 """`fit`: train a network on data."""
 
+import contextlib
 from typing import Any
 
 import jax
 from jax import Array
 
 from jaxadapt.losses import LossFunction, squared_error
+from jaxadapt.methods import default
 from jaxadapt.methods.base import Method
 from jaxadapt.methods.batch import Rows
-from jaxadapt.methods.neuron_search import neuron_search
+from jaxadapt.methods.reach import Unreachable
 from jaxadapt.networks.base import Network, whole_number
 from jaxadapt.running import data, driver, models
 from jaxadapt.running.data import Checks
@@ -29,7 +31,7 @@ def fit(
     *,
     steps: int,
     loss: LossFunction = squared_error,
-    method: Method = neuron_search(),
+    method: Method | None = None,
     batch_size: int | None = None,
     params: Tree = None,
     validation: tuple[Any, Any] | None = None,
@@ -56,7 +58,9 @@ def fit(
         y: Their targets: values, or class labels numbered from 0, or one-hot rows.
         steps: The most batches to learn from; 0 only scores the start.
         loss: ``loss(output, target) -> scalar`` for one pattern.
-        method: `neuron_search`, `weight_search`, `backprop`, or one of `classic`.
+        method: `hybrid`, `neuron_search`, `weight_search`, `backprop`, or one of `classic`. By
+            default it is neuron search on `recurrent` and on a shallow `mlp`, and otherwise
+            `hybrid`, which is not forward-only. The Result's ``method`` says which.
         batch_size: The patterns in a step; by default all of them.
         params: Start from these weights, or from a Result's ``params``, one for each restart.
         validation: ``(x, y)``. Each restart keeps its best weights on these, unless it reaches
@@ -75,8 +79,11 @@ def fit(
         steps, restarts, target, patience, max_evaluations,
         metrics, record_every, progress, checkpoint, engine,
     )  # fmt: skip
-    method = check_method(method, options.restarts)
     models.check_network(net, loss)
+    method, *others = (
+        check_method(one, options.restarts)
+        for one in (default.candidates(net) if method is None else [method])
+    )
     raw = data.patterns(net, x, "x")
     for_each = params is not None and models.has_restart_axis(net, params, options.restarts)
     one = jax.tree.map(lambda v: v[0] if is_array(v) else v, params) if for_each else params
@@ -105,7 +112,13 @@ def fit(
         for_each,
     )
     watched = snapshot_metrics(options.metrics, partition, blank.parts)
-    return driver.run(key, task, partition, method, watched, options)
+    try:
+        return driver.run(key, task, partition, method, watched, options)
+    except Unreachable:
+        for other in others:
+            with contextlib.suppress(Unreachable):
+                return driver.run(key, task, partition, other, watched, options)
+        raise
 
 
 def _on_device(x: Any, blank: Blank) -> Array:

@@ -12,7 +12,6 @@ from jaxadapt.methods.base import Method, Problem
 from jaxadapt.methods.weight_search import weight_search
 from jaxadapt.running import driver
 from jaxadapt.running.options import (
-    UNTRACEABLE,
     Metrics,
     Path,
     check_method,
@@ -22,7 +21,7 @@ from jaxadapt.running.options import (
 from jaxadapt.running.result import Result
 from jaxadapt.running.space import KEY, Context, Space, make_space
 from jaxadapt.running.task import Parts, Start, Task
-from jaxadapt.tracing.snapshot import Snapshot, snapshot
+from jaxadapt.tracing.snapshot import UNTRACEABLE, Snapshot, snapshot
 from jaxadapt.trees import Partition, Tree, is_array, record, static, working_dtype
 
 _SCORE_KEYS, _GLANCE_KEYS = 256, 16

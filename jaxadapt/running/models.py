@@ -15,7 +15,6 @@ from jaxadapt.methods.batch import Model, Rows
 from jaxadapt.networks.base import BuiltIn, Network, Pattern
 from jaxadapt.networks.taps import Tap
 from jaxadapt.running import data
-from jaxadapt.running.options import UNTRACEABLE
 from jaxadapt.running.space import KEY
 from jaxadapt.running.task import Parts
 from jaxadapt.running.trainable import BATCH_NORM_ADVICE, Trainable, partition_of
@@ -97,7 +96,7 @@ def _blank(
         program, output = snapshot.trace(
             forward, parts, KEY, jax.ShapeDtypeStruct(pattern.shape, x_dtype)
         )
-    except UNTRACEABLE as error:
+    except snapshot.UNTRACEABLE as error:
         raise TypeError(
             "JAX cannot trace the network: write it in jax.numpy, or wrap NumPy code in ja.on_host"
         ) from error
@@ -174,7 +173,7 @@ def _check_loss(made: Blank, targets: Any) -> None:
     loss = jax.vmap(model.loss) if model.net.sequential else model.loss
     try:
         _, value = snapshot.trace(loss, made.output, target)
-    except UNTRACEABLE as error:
+    except snapshot.UNTRACEABLE as error:
         raise TypeError(
             "JAX cannot trace loss: write it in jax.numpy, or wrap it in ja.on_host"
         ) from error

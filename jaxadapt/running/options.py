@@ -13,7 +13,7 @@ from jaxadapt.engines.choice import NAMES
 from jaxadapt.methods.base import Method, choice
 from jaxadapt.networks.base import whole_number
 from jaxadapt.running.checkpoints import Checkpoint
-from jaxadapt.tracing.snapshot import Snapshot, snapshot
+from jaxadapt.tracing.snapshot import UNTRACEABLE, Snapshot, snapshot
 from jaxadapt.trees import Partition, Tree, canonical, is_traced
 
 MAX_STEPS = 2 * 10**9
@@ -124,15 +124,6 @@ def check_partition(partition: Partition, argument: str) -> None:
         )
     if size > MAX_PARAMETERS:
         raise ValueError(f"{argument} has {size:,} parameters; the limit is {MAX_PARAMETERS:,}")
-
-
-UNTRACEABLE = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-    jax.errors.NonConcreteBooleanIndexError,
-)
-"""What JAX raises when a function needs the value of its argument."""
 
 
 def snapshot_metrics(metrics: Metrics, partition: Partition, parts: Tree) -> dict[str, Snapshot]:

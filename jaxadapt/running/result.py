@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxadapt import plots, storage
 from jaxadapt.running.status import ADVICE, VALIDATION_ADVICE, Status
-from jaxadapt.trees import Tree, is_array, is_traced
+from jaxadapt.trees import Tree, is_array, is_traced, static
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -31,6 +31,7 @@ class Result:
         history: ``"step"``, ``"loss"``, ``"validation_loss"`` if there is one, and each metric.
         ranking: What picks the winner: the loss, the validation loss, or for a noisy objective a
             second score on keys that all restarts share.
+        method: The name of the method that ran, such as ``"hybrid"``.
     """
 
     params: Tree
@@ -40,6 +41,7 @@ class Result:
     evaluations: Any
     history: dict[str, Array]
     ranking: Array
+    method: str | None = static(default=None)
 
     @property
     def best_index(self) -> Any:
@@ -95,7 +97,8 @@ class Result:
             return f"Result(loss={self.loss!r})"
         loss, status = np.asarray(self.loss), np.asarray(self.status)
         lines = [
-            f"Result of {loss.size:,} restart{'s' * (loss.size != 1)}, with a median of "
+            f"Result of {loss.size:,} restart{'s' * (loss.size != 1)}"
+            f"{f' of {self.method}' if self.method else ''}, with a median of "
             f"{np.median(self.steps):,.0f} steps and {np.median(self.evaluations):,.0f} evaluations"
         ]
         validated = "validation_loss" in self.history
@@ -115,5 +118,7 @@ class Result:
 
 
 storage.register(
-    Result, "Result", as_saved=("loss", "status", "steps", "evaluations", "history", "ranking")
+    Result,
+    "Result",
+    as_saved=("loss", "status", "steps", "evaluations", "history", "ranking", "method"),
 )

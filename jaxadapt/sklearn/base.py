@@ -83,7 +83,7 @@ class Estimator(BaseEstimator, abc.ABC):
         if self.method == "backprop" and not learner.is_smooth(self.activation, self.loss):
             raise ValueError(
                 f"method='backprop' has no gradient with activation={self.activation!r} and "
-                f"loss={self.loss!r}; use method='neuron_search', which needs none"
+                f"loss={self.loss!r}; use method='auto', which needs none"
             )
 
     def _forget(self) -> None:
@@ -171,6 +171,7 @@ class Estimator(BaseEstimator, abc.ABC):
     def _keep(self, course: Course, losses: list[float]) -> Self:
         self._course: Course = course._replace(progress=jax.tree.map(np.array, course.progress))
         self.coefs_, self.intercepts_ = course.scaling.fold(*learner.layers(self._course.progress))
+        self.method_ = course.recipe.method
         self.loss_curve_: list[float] = losses
         self.loss_, self.n_iter_ = losses[-1], len(losses)
         return self
@@ -187,7 +188,10 @@ class Estimator(BaseEstimator, abc.ABC):
             *(whole_number(size, "each of hidden_layer_sizes") for size in hidden),
             self._outputs(table),
         )
-        return Recipe(sizes, self.activation, self.loss, self.method, self._batch_size(table.size))
+        method = (
+            learner.chosen_method(sizes, self.activation) if self.method == "auto" else self.method
+        )
+        return Recipe(sizes, self.activation, self.loss, method, self._batch_size(table.size))
 
     def _batch_size(self, rows: int) -> int:
         """One of a few sizes, unless the user chose it, because each is compiled apart."""

@@ -37,7 +37,7 @@ def _table(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Table:
 
 
 class AdaptClassifier(ClassifierMixin, Estimator):
-    """A layered network that classifies, trained without gradients by default.
+    """A layered network that classifies, even through steps.
 
     It takes raw features and standardises them itself.
 
@@ -45,7 +45,9 @@ class AdaptClassifier(ClassifierMixin, Estimator):
         hidden_layer_sizes: The number of neurons in each hidden layer.
         activation: ``"relu"``, ``"tanh"``, ``"logistic"``, ``"identity"``, or one of the steps
             ``"sign"`` and ``"heaviside"``.
-        method: ``"neuron_search"``, ``"weight_search"`` (hill climbing) or ``"backprop"``.
+        method: ``"neuron_search"``, ``"hybrid"``, ``"weight_search"`` (hill climbing) or
+            ``"backprop"``. ``"auto"`` chooses as `fit` does: neuron search for one hidden layer and
+            up to 32 outputs, and otherwise hybrid.
         loss: ``"log_loss"``, or ``"zero_one"``, the error rate itself.
         alpha: The strength of weight decay, on a scale that allows for the table's shape. Raise it
             against overfitting. Weight search ignores it if the activation or the loss is a step.
@@ -67,6 +69,7 @@ class AdaptClassifier(ClassifierMixin, Estimator):
         classes_: The labels, sorted.
         coefs_: Each layer's weights, of shape (inputs, neurons), for raw features.
         intercepts_: Each layer's biases.
+        method_: The method that trained it.
         loss_curve_: The mean training loss in each iteration, or in each call of `partial_fit`.
         loss_: The last of those.
         n_iter_: The number of those.
@@ -85,7 +88,7 @@ class AdaptClassifier(ClassifierMixin, Estimator):
         hidden_layer_sizes: int | Sequence[int] = (64,),
         activation: str = "relu",
         *,
-        method: str = "neuron_search",
+        method: str = "auto",
         loss: str = "log_loss",
         alpha: float = 1.0,
         batch_size: int | str = "auto",
@@ -189,7 +192,7 @@ class AdaptClassifier(ClassifierMixin, Estimator):
 
 
 class AdaptRegressor(MultiOutputMixin, RegressorMixin, Estimator):
-    """A layered network that predicts one value or several, trained without gradients by default.
+    """A layered network that predicts one value or several, even through steps.
 
     The settings and attributes are those of `AdaptClassifier`, with no classes. ``loss`` is
     ``"squared_error"`` (halved) or ``"absolute_error"``. Each column of ``y`` is standardised too,
@@ -207,7 +210,7 @@ class AdaptRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         hidden_layer_sizes: int | Sequence[int] = (64,),
         activation: str = "relu",
         *,
-        method: str = "neuron_search",
+        method: str = "auto",
         loss: str = "squared_error",
         alpha: float = 1.5,
         batch_size: int | str = "auto",

@@ -17,7 +17,9 @@ from jax import Array
 from scipy.special import expit
 
 from jaxadapt import losses
+from jaxadapt.methods import default
 from jaxadapt.methods.backprop import backprop
+from jaxadapt.methods.hybrid import hybrid
 from jaxadapt.methods.neuron_search import neuron_search
 from jaxadapt.methods.weight_search import weight_search
 from jaxadapt.networks import activations
@@ -58,7 +60,12 @@ LOSSES: dict[str, losses.LossFunction] = {
     "squared_error": losses.squared_error,
     "absolute_error": _absolute_error,
 }
-METHODS = ("neuron_search", "weight_search", "backprop")
+_DESCENTS: dict[str, Callable] = {
+    "hybrid": hybrid,
+    "neuron_search": neuron_search,
+    "backprop": backprop,
+}
+METHODS = ("auto", *_DESCENTS, "weight_search")
 
 
 class Recipe(NamedTuple):
@@ -95,6 +102,11 @@ def is_smooth(activation: str, loss: str) -> bool:
     return ACTIVATIONS[activation].traced.derivative is not None and loss != "zero_one"
 
 
+def chosen_method(sizes: tuple[int, ...], activation: str) -> str:
+    """The method that `fit` would choose."""
+    return default.candidates(mlp(sizes, ACTIVATIONS[activation].traced))[0].name
+
+
 def _learner(recipe: Recipe, rates: Rates) -> Online:
     def adam(rate: Array) -> optax.GradientTransformation:
         decay = rates.decay / (1 + rate * rates.decay)  # The implicit step never overshoots zero.
@@ -107,8 +119,7 @@ def _learner(recipe: Recipe, rates: Rates) -> Online:
         # A step does not see the weights' size, so a penalty would shrink them without end.
         strength = _PENALTY * rates.decay * float(is_smooth(recipe.activation, recipe.loss))
         return online(net, loss, Penalised(weight_search(), strength))
-    factory = backprop if recipe.method == "backprop" else neuron_search
-    return online(net, loss, factory(rates.learning, adam))
+    return online(net, loss, _DESCENTS[recipe.method](rates.learning, adam))
 
 
 @functools.partial(jax.jit, static_argnums=0)

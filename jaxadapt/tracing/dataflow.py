@@ -3,15 +3,22 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxadapt.engines.interpreter import ELEMENTWISE, split_scan, types
+from jaxadapt.engines.interpreter import ELEMENTWISE, split_scan, types, walk
 from jaxadapt.tracing.snapshot import trace
 from jaxadapt.trees import Tree
 
-_FLAT = {"sign", "floor", "ceil", "round", "pure_callback", "io_callback"}
+FLAT = frozenset(["sign", "floor", "ceil", "round", "pure_callback", "io_callback", "ffi_call"])
+"""Primitives whose floating results have no derivative, or one of zero."""
+OPAQUE = frozenset(["pure_callback", "io_callback", "ffi_call", "while"])
+"""Primitives that ``jax.grad`` refuses."""
+_TAME = """
+    abs add and broadcast_in_dim ceil clamp convert_element_type eq floor ge gt le lt max min mul ne
+    neg not or round select_n sign stop_gradient sub
+"""
 
 
 class Sources(NamedTuple):
@@ -21,21 +28,27 @@ class Sources(NamedTuple):
     """Along a path that has a derivative."""
     stepped: frozenset[int] = frozenset()
     """Along a path through a step, a comparison or a callback."""
+    refused: frozenset[int] = frozenset()
+    """Along a path on which ``jax.grad`` would raise, at one of the `OPAQUE` primitives."""
 
 
 def join(*many: Sources) -> Sources:
     """The union of sources."""
-    return Sources(
-        frozenset().union(*(one.smooth for one in many)),
-        frozenset().union(*(one.stepped for one in many)),
-    )
+    return Sources(*(frozenset().union(*field) for field in zip(*many, strict=True)))
 
 
 def sources(function: Callable, argument: Tree) -> list[Sources]:
     """For each leaf of ``function(argument)``, the leaves of ``argument`` that it depends on."""
-    program, _ = trace(function, argument)
-    count = len(jax.tree.leaves(argument))
-    return _follow(program, [Sources(smooth=frozenset([leaf])) for leaf in range(count)])
+    return follow(trace(function, argument)[0])
+
+
+def follow(program: Any, *, searched: bool = True) -> list[Sources]:
+    """For each result of a jaxpr, the inputs that it depends on.
+
+    With ``searched=False``, a derivative that is found by trials does not count as one.
+    """
+    inputs = [Sources(smooth=frozenset([leaf])) for leaf in range(len(program.in_avals))]
+    return _follow(program, inputs, searched)
 
 
 def has_derivative(function: Callable, argument: Tree) -> bool:
@@ -43,7 +56,7 @@ def has_derivative(function: Callable, argument: Tree) -> bool:
     return bool(join(*sources(function, argument)).smooth)
 
 
-def _follow(program: Any, inputs: Sequence[Sources]) -> list[Sources]:
+def _follow(program: Any, inputs: Sequence[Sources], searched: bool) -> list[Sources]:
     jaxpr = getattr(program, "jaxpr", program)
     found = dict(zip(jaxpr.invars, inputs, strict=True))
 
@@ -51,34 +64,35 @@ def _follow(program: Any, inputs: Sequence[Sources]) -> list[Sources]:
         return Sources() if isinstance(atom, Literal) else found.get(atom, Sources())
 
     for equation in jaxpr.eqns:
-        results = _through(equation, [read(atom) for atom in equation.invars])
+        results = _through(equation, [read(atom) for atom in equation.invars], searched)
         found.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _through(equation: JaxprEqn, operands: list[Sources]) -> list[Sources]:
+def _through(equation: JaxprEqn, operands: list[Sources], searched: bool) -> list[Sources]:
     name = equation.primitive.name
     if name == "stop_gradient":
         return [Sources()]
-    if name in ("jit", "remat2", "checkpoint"):
-        return _follow(equation.params["jaxpr"], operands)
+    if name in ("jit", "remat2", "checkpoint") or (name == "searched" and not searched):
+        return _follow(equation.params["jaxpr"], operands, searched)
     if name == "cond":
         choice, *arguments = operands
-        branches = [_follow(branch, arguments) for branch in equation.params["branches"]]
+        branches = [_follow(branch, arguments, searched) for branch in equation.params["branches"]]
         return [join(choice, *results) for results in zip(*branches, strict=True)]
     if name == "scan":
         constants, carry, rows = split_scan(equation, operands)
         while True:
-            results = _follow(equation.params["jaxpr"], [*constants, *carry, *rows])
+            results = _follow(equation.params["jaxpr"], [*constants, *carry, *rows], searched)
             grown = list(map(join, carry, results))
             if grown == carry:
                 return [*carry, *results[len(carry) :]]
             carry = grown
     # Anything else mixes all its operands. That takes a custom derivative at its author's word.
     mixed = join(*operands)
-    broken = Sources(stepped=mixed.smooth | mixed.stepped)
+    mixed = mixed._replace(refused=mixed.refused | mixed.smooth) if name in OPAQUE else mixed
+    broken = Sources(stepped=mixed.smooth | mixed.stepped, refused=mixed.refused)
     return [
-        mixed if name not in _FLAT and jnp.issubdtype(kind.dtype, jnp.floating) else broken
+        mixed if name not in FLAT and jnp.issubdtype(kind.dtype, jnp.floating) else broken
         for kind in types(equation.outvars)
     ]
 
@@ -92,20 +106,46 @@ def widest(program: Any, first: int) -> int:
     return max(var.aval.size for var in dependent)
 
 
+def placement(program: Any, place: int) -> tuple[int, ...] | None:
+    """The results' axis that each axis of one input becomes, if that input is only broadcast and
+    used elementwise; otherwise ``None``. An axis of length one has no place, and gets -1."""
+    mixed: Any = object()
+
+    def rule(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+        name, found = equation.primitive.name, set(operands) - {None}
+        axes = mixed if len(found) > 1 else next(iter(found), None)
+        if axes is None or axes is mixed or name in ELEMENTWISE:
+            return [axes] * len(equation.outvars)
+        before, after = (types(atoms)[0].shape for atoms in (equation.invars, equation.outvars))
+        long = [[n for n, side in enumerate(shape) if side != 1] for shape in (before, after)]
+        if name == "broadcast_in_dim":
+            moves = dict(enumerate(equation.params["broadcast_dimensions"]))
+        elif name in ("reshape", "squeeze") and [before[n] for n in long[0]] == [
+            after[n] for n in long[1]
+        ]:
+            moves = dict(zip(*long, strict=True))
+        else:
+            return [mixed] * len(equation.outvars)
+        return [tuple(moves.get(axis, -1) for axis in axes)]
+
+    own = tuple(n if side != 1 else -1 for n, side in enumerate(program.in_avals[place].shape))
+    inputs = [own if n == place else None for n in range(len(program.in_avals))]
+    results = set(walk(program, inputs, rule, lambda _: None)) - {None}
+    axes = results.pop() if len(results) == 1 else mixed
+    in_order = axes is not mixed and sorted(set(axes) - {-1}) == [n for n in axes if n >= 0]
+    return axes if in_order else None
+
+
+def stays_finite(program: Any) -> bool:
+    """Whether a jaxpr provably gives finite results, short of overflow, if its first input is."""
+
+    def rule(equation: JaxprEqn, finite: list[bool]) -> list[bool]:
+        return [all(finite) and equation.primitive.name in _TAME.split()] * len(equation.outvars)
+
+    inputs = [place == 0 for place in range(len(program.in_avals))]
+    return all(walk(program, inputs, rule, lambda c: not np.ndim(c) and bool(np.isfinite(c))))
+
+
 def is_elementwise(function: Callable, vector: Any) -> bool:
-    """Whether the function provably applies one scalar function to each element."""
-    program, _ = trace(function, vector)
-    return _acts_alike(program)
-
-
-def _acts_alike(program: Any) -> bool:
-    uniform = not any(jnp.ndim(constant) for constant in getattr(program, "consts", ()))
-    return uniform and all(map(_keeps_elements, getattr(program, "jaxpr", program).eqns))
-
-
-def _keeps_elements(equation: JaxprEqn) -> bool:
-    if inner := equation.params.get("jaxpr") or equation.params.get("call_jaxpr"):
-        return equation.primitive.name != "scan" and _acts_alike(inner)
-    if equation.primitive.name == "broadcast_in_dim":
-        return not types(equation.invars)[0].shape
-    return equation.primitive.name in ELEMENTWISE
+    """Whether each element of the function's result provably depends on its own input alone."""
+    return placement(trace(function, vector)[0], 0) is not None

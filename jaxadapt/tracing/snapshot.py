@@ -21,11 +21,28 @@ from jaxadapt.trees import Tree, canonical, record, static
 _ADDRESS = re.compile(r"\b0x[0-9a-fA-F]+")
 _TRUSTED = ("jaxadapt", "jax", "optax")
 
+UNTRACEABLE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+"""What JAX raises when a function needs the value of its argument."""
+
 
 def trace(function: Callable, *examples: Tree) -> tuple[Any, Tree]:
     """The function's jaxpr as of now, and the shapes of its result."""
     # JAX caches traces by function, so wrap it in a fresh one.
     return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*examples)
+
+
+def closure_convert(function: Callable, x: Any) -> tuple[Any, list[Any], Tree]:
+    """A jaxpr of x and of the arrays that the function reads, those, and the result's shapes."""
+    program, result = trace(function, x)
+    constants = list(program.consts)
+    if constants:
+        program, _ = trace(lambda x, c: jax.core.eval_jaxpr(program.jaxpr, c, x), x, constants)
+    return program, constants, result
 
 
 def _inner_programs(value: Any) -> list[Any]:
@@ -85,13 +102,17 @@ def describe(program: Any, *, constants: bool = True) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Code:
-    """A jaxpr that compares by what it computes."""
+class Code:
+    """A jaxpr that compares by what it computes, for any values of its constants."""
 
     jaxpr: Any = dataclasses.field(compare=False, repr=False)
     digest: str
     callbacks: tuple[Any, ...] = dataclasses.field(repr=False)
-    result: Any
+
+    @classmethod
+    def of(cls, program: Any) -> "Code":
+        """Take the digest of a jaxpr."""
+        return cls(program, describe(program, constants=False), callbacks(program))
 
 
 @record
@@ -100,13 +121,14 @@ class Snapshot:
 
     constants: list[Any]
     bound: list[Any]
-    code: _Code = static()
+    code: Code = static()
+    result: Any = static()
 
     def __call__(self, *args: Tree) -> Tree:
         """Evaluate the function on arguments shaped like the examples."""
         leaves = jax.tree.leaves(args)
         results = jax.core.eval_jaxpr(self.code.jaxpr, self.constants, *self.bound, *leaves)
-        return self.code.result.unflatten(results)
+        return self.result.unflatten(results)
 
 
 def snapshot(function: Callable, *examples: Tree, bound: list[Any] | None = None) -> Snapshot:
@@ -115,10 +137,9 @@ def snapshot(function: Callable, *examples: Tree, bound: list[Any] | None = None
     The values in ``bound`` stay arguments, so that new ones do not compile anew.
     """
     program, result = trace(function, *(examples if bound is None else (bound, *examples)))
-    text = describe(program, constants=False)
-    code = _Code(program.jaxpr, text, callbacks(program), jax.tree.structure(result))
     constants = [np.asarray(c) if isinstance(c, np.ndarray) else c for c in program.consts]
-    return Snapshot(constants, [canonical(leaf, "args") for leaf in bound or []], code)
+    bound = [canonical(leaf, "args") for leaf in bound or []]
+    return Snapshot(constants, bound, Code.of(program.jaxpr), jax.tree.structure(result))
 
 
 def holds_user_code(value: Any) -> bool:

@@ -1,0 +1,11 @@
+"""The method that trains a network when the user names none. The choice goes by structure."""
+
+from jaxadapt.methods.base import Method
+from jaxadapt.methods.hybrid import hybrid
+from jaxadapt.methods.neuron_search import neuron_search
+from jaxadapt.networks.base import Network
+
+
+def candidates(net: Network) -> list[Method]:
+    """The methods to try, in order: each is taken if its update reaches every trained leaf."""
+    return [neuron_search()] if net.suits_neuron_search else [hybrid(), neuron_search()]

@@ -1,0 +1,110 @@
+"""Local search as a method: trials at each hard piece, and the delta rule through the rest."""
+
+import dataclasses
+import functools
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxadapt.losses import Loss, LossFunction
+from jaxadapt.methods import descent, reach
+from jaxadapt.methods.backprop import Backprop
+from jaxadapt.methods.base import Scheduled, setting
+from jaxadapt.methods.batch import Batch
+from jaxadapt.methods.descent import Optimizer
+from jaxadapt.networks.base import Pattern
+from jaxadapt.networks.taps import Tap
+from jaxadapt.pieces import opening, primitive
+from jaxadapt.tracing import dataflow
+from jaxadapt.trees import Tree, record
+
+_RATE = 1e-2
+_EPSILON = 1e-16  # Far below Adam's usual, so that the loss may have any likely units.
+_USUAL_SIZE, _SHARES = 0.15, (0.1, 2.0)  # A fan-in of about 50 gets the full rate.
+
+
+class _MarkingTap(Tap):
+    def __call__(self, pre_activation: Array) -> Array:
+        return opening.mark(super().__call__(pre_activation))
+
+
+def _searched_loss(loss: LossFunction, output: Array, target: Array) -> Array:
+    """A loss with no derivative is one piece. In any other, pieces hang from the output."""
+    if isinstance(loss, Loss) and loss.derivative is not None:
+        return loss(output, target)
+
+    def of_output(output: Array) -> Array:
+        return jnp.asarray(loss(output, target)).astype(output.dtype)
+
+    [paths] = dataflow.sources(of_output, output)
+    if paths.smooth and not paths.refused:
+        return opening.opened(lambda: of_output(opening.mark(output)))
+    return primitive.apply(of_output, output, 0)
+
+
+@record
+class Hybrid(Backprop):
+    """See `hybrid`."""
+
+    name: ClassVar[str] = "hybrid"
+
+    def loss_and_gradient(self, batch: Batch, point: Tree) -> tuple[Array, Tree]:
+        """The batch's mean loss, and its gradient with each piece's slope found by trials."""
+        model = batch.model
+        model = dataclasses.replace(model, loss=functools.partial(_searched_loss, model.loss))
+
+        def forward(point: Tree, pattern: Pattern) -> Array:
+            params, tap = batch.params(point), _MarkingTap(pattern.key)
+            return opening.opened(lambda: model.net.forward(params, pattern, tap))
+
+        def loss(point: Tree) -> Array:
+            outputs = jax.vmap(forward, (None, 0))(point, batch.rows.patterns)
+            return batch._replace(model=model).mean_score(outputs)
+
+        return jax.value_and_grad(reach.checked_for_hybrid(batch, loss, point))(point)
+
+
+def _adam_by_leaf_size(rate: Array) -> optax.GradientTransformation:
+    """Adam, with a rate for each leaf that follows the size of its first values.
+
+    Weights with a small fan-in start large and have far to go, and those of a wide layer would be
+    swamped by the same rate. A leaf that starts at zero, as a bias does, gets the full rate.
+    """
+
+    def share(leaf: Array) -> Array:
+        size = jnp.sqrt(jnp.square(leaf).mean())
+        return jnp.where(size > 0, jnp.clip(size / _USUAL_SIZE, *_SHARES), 1)
+
+    by_size = optax.GradientTransformation(
+        lambda params: jax.tree.map(share, params),
+        lambda updates, shares, params=None: (jax.tree.map(jnp.multiply, updates, shares), shares),
+    )
+    return optax.chain(optax.adam(rate, eps=_EPSILON), by_size)
+
+
+def hybrid(
+    learning_rate: Scheduled | None = None, optimizer: Optimizer = optax.adam, *, decay: bool = True
+) -> Hybrid:
+    """Search each hard piece, as `searched` does, and carry the error back through the rest.
+
+    It searches the activation that hangs from each tap, and the loss, wherever they jump or have no
+    derivative. It is not forward-only, and costs about as much as backpropagation at any depth.
+
+    Args:
+        learning_rate: The first rate, or a function of the step number. By default it is 1e-2,
+            and with Adam each leaf's lies from 1e-3 to 2e-2, by the size of its first values.
+        optimizer: An optax factory that takes the rate.
+        decay: Whether, in `fit`, the rate falls to zero along a cosine.
+
+    >>> method = ja.hybrid(1e-2, optax.adamw)
+    """
+    if learning_rate is None:
+        learning_rate, optimizer = (
+            _RATE,
+            _adam_by_leaf_size if optimizer is optax.adam else optimizer,
+        )
+    rate = setting(learning_rate, "learning_rate", zero=True)
+    return Hybrid(rate, descent.check_optimizer(optimizer), bool(decay))

@@ -1,0 +1,81 @@
+"""`on_host`: NumPy code, a simulator or a device as part of a model."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxadapt.networks.base import whole_number
+from jaxadapt.trees import is_floating
+
+
+@dataclasses.dataclass(frozen=True)
+class OnHost:
+    """See `on_host`."""
+
+    function: Callable[..., Any]
+    shape: tuple[int, ...] | None
+
+    def __call__(self, first: ArrayLike, /, *others: ArrayLike) -> Array:
+        """The function's result for one row."""
+        first, *rest = arrays = [jnp.asarray(array) for array in (first, *others)]
+        result = jax.ShapeDtypeStruct(
+            first.shape if self.shape is None else self.shape,
+            first.dtype if is_floating(first) or self.shape is None else jnp.result_type(float),
+        )
+        batched = _OnRows(self.function, tuple(array.shape for array in arrays), result)
+        return jax.pure_callback(batched, result, first, *rest, vmap_method="broadcast_all")
+
+
+def on_host(
+    function: Callable[..., Any], *, scalar: bool = False, shape: int | Sequence[int] | None = None
+) -> OnHost:
+    """Wrap a NumPy function that JAX cannot trace, as an activation, a loss or a `searched` piece.
+
+    It is called on whole batches. Every argument has one leading axis of the same length, and the
+    result has that axis too. It may be noisy, but JAX may skip or repeat a call.
+
+    Args:
+        function: Of NumPy arrays. An argument that the rows share, such as a device's weights,
+            comes repeated for each.
+        scalar: Whether it gives one number for each row, as a loss does.
+        shape: The shape of one row's result. By default it is that of the first argument's row, as
+            an activation's is.
+
+    >>> loss = ja.on_host(lambda out, y: np.median(abs(out - y), axis=-1), scalar=True)
+    >>> jax.vmap(ja.on_host(lambda rows: rows[:, :2], shape=(2,)))(jnp.ones((5, 3))).shape
+    (5, 2)
+    """
+    if not callable(function):
+        raise TypeError(f"on_host takes a function of NumPy arrays; got {function!r}")
+    if shape is None:
+        return OnHost(function, () if scalar else None)
+    sides = tuple(whole_number(side, "each of shape") for side in np.ravel(shape).tolist())
+    if scalar and sides:
+        raise ValueError(f"scalar=True means shape=(), not {shape}; give only one of them")
+    return OnHost(function, sides)
+
+
+@dataclasses.dataclass(frozen=True)
+class _OnRows:
+    """Calls a function with all mapped axes folded into one."""
+
+    function: Callable[..., Any]
+    shapes: tuple[tuple[int, ...], ...]
+    result: jax.ShapeDtypeStruct
+
+    def __call__(self, *arrays: Any) -> np.ndarray:
+        mapped = arrays[0].shape[: arrays[0].ndim - len(self.shapes[0])]
+        rows = [np.asarray(a).reshape(-1, *s) for a, s in zip(arrays, self.shapes, strict=True)]
+        values = np.asarray(self.function(*rows), self.result.dtype)
+        if values.size != len(rows[0]) * self.result.size:
+            raise ValueError(
+                f"the function in on_host must keep the leading axis, and give the shape "
+                f"{(len(rows[0]), *self.result.shape)}; it gave {values.shape}"
+            )
+        return values.reshape(mapped + self.result.shape)
