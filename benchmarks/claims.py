@@ -207,7 +207,7 @@ reuse the layers below.
 "Weights" and "neurons" are `ja.classic.weight_search` and `ja.classic.neuron_search`; "modern" is
 `ja.neuron_search`. All use batches of {batch}, tanh, and half the squared error, with one-hot
 targets for classes. Parity has four bits, on a 4-8-1 network.
-The losses to reach on the whole set are {targets}.
+The target loss, on the whole set, of each task: {targets}.
 
 With minibatches the target is checked only every so many steps, so fast runs can tie.
 Each entrant's step size or learning rate is constant, and is the best of four on separate seeds.

@@ -12,7 +12,7 @@ import numpy as np
 import jaxadapt as ja
 from benchmarks import timing
 from examples import fashion_data
-from jaxadapt.running import data, models, scaling
+from jaxadapt.tasks import data, models, scaling
 
 
 def search(parameters=100, restarts=100, steps=10_000):
@@ -65,12 +65,12 @@ def fresh_cost(make, sizes, calls=2):
 def checks(quick):
     x, y, _, _ = fashion_data.load()
     net, loss, steps = ja.mlp([784, 128, 10]), ja.cross_entropy, 10 if quick else 1200
-    blank, moved = models.blank(net, loss, None, None, x), jax.device_put(x)
+    shaped, moved = models.read_model(net, loss, None, None, x), jax.device_put(x)
 
     def check():
         found = data.Checks()
-        rows = models.rows_for(blank, moved, y, None, found)
-        return scaling.choose_scaling(blank.model, rows, x, y, found)
+        rows = models.rows_for(shaped, moved, y, None, found)
+        return scaling.choose_scaling(shaped.model, rows, x, y, found)
 
     def fit():
         return ja.fit(jax.random.key(0), net, x, y, loss=loss, steps=steps, batch_size=512)

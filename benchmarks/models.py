@@ -16,7 +16,7 @@ from examples import digits_data, fashion_data, flax_cnn, gym_cartpole
 
 
 def train(net, data, seed=0, **settings):
-    """The test accuracy of neuron search, and the seconds that training took, compiling included."""
+    """The test accuracy of neuron search, and the seconds that it took with compiling."""
     x, y, x_test, y_test = data
     fit = functools.partial(ja.fit, jax.random.key(seed), net, x, y, loss=ja.cross_entropy)
     seconds, run = clock(lambda: fit(method=ja.neuron_search(), **settings))

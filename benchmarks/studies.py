@@ -16,7 +16,7 @@ import numpy as np
 import jaxadapt as ja
 from benchmarks import timing
 from benchmarks.tasks import parity
-from jaxadapt.running.checkpoints import Checkpoint
+from jaxadapt.runtime.checkpoints import Checkpoint
 
 KEY = jax.random.key(0)
 PARITY = parity()

@@ -6,13 +6,16 @@
 """
 
 from jaxadapt import classic, smoothing
-from jaxadapt.losses import binary_cross_entropy, cross_entropy, squared_error, zero_one
+from jaxadapt.ask_tell import ask_tell
+from jaxadapt.core import BlackBox, Info, Method, Trial, restart_keys, scan
+from jaxadapt.derivatives import gradients, stationarity
+from jaxadapt.fit import fit
 from jaxadapt.methods.backprop import backprop
 from jaxadapt.methods.forecast import Forecaster, exponential_forecast
 from jaxadapt.methods.hybrid import hybrid
-from jaxadapt.methods.neuron_search import neuron_search
-from jaxadapt.methods.weight_fit import fit_weights
-from jaxadapt.methods.weight_search import weight_search
+from jaxadapt.methods.neurons.search import neuron_search
+from jaxadapt.methods.weights.search import weight_search
+from jaxadapt.minimize import minimize
 from jaxadapt.networks.activations import (
     activation,
     heaviside,
@@ -23,28 +26,32 @@ from jaxadapt.networks.activations import (
     tanh,
 )
 from jaxadapt.networks.custom import network
+from jaxadapt.networks.delta_rule import fit_weights
 from jaxadapt.networks.host import on_host
 from jaxadapt.networks.layered import mlp
+from jaxadapt.networks.losses import binary_cross_entropy, cross_entropy, squared_error, zero_one
 from jaxadapt.networks.recurrent import recurrent
 from jaxadapt.networks.rounding import quantise
-from jaxadapt.running.ask_tell import ask_tell
-from jaxadapt.running.derivatives import gradients, stationarity
-from jaxadapt.running.fit import fit
-from jaxadapt.running.minimize import minimize
-from jaxadapt.running.online import online
-from jaxadapt.running.result import Result
-from jaxadapt.running.status import Status
+from jaxadapt.online import online
+from jaxadapt.search.result import Result
+from jaxadapt.search.status import Status
 from jaxadapt.searched import searched
 from jaxadapt.storage import load, save
 from jaxadapt.studies.grid import grid
 from jaxadapt.studies.outcome import Study
 from jaxadapt.studies.study import study
+from jaxadapt.tasks.objective import objective
+from jaxadapt.tasks.supervised import supervised
 
 __all__ = [
+    "BlackBox",
     "Forecaster",
+    "Info",
+    "Method",
     "Result",
     "Status",
     "Study",
+    "Trial",
     "activation",
     "ask_tell",
     "backprop",
@@ -65,18 +72,22 @@ __all__ = [
     "mlp",
     "network",
     "neuron_search",
+    "objective",
     "on_host",
     "online",
     "quantise",
     "recurrent",
     "relu",
+    "restart_keys",
     "save",
+    "scan",
     "searched",
     "sign",
     "smoothing",
     "squared_error",
     "stationarity",
     "study",
+    "supervised",
     "tanh",
     "weight_search",
     "zero_one",

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxadapt.methods.base import Scheduled, choice, number, setting
+from jaxadapt.arguments import choice, number, whole_number
 from jaxadapt.methods.forecast import Forecaster, exponential_forecast, forecaster
-from jaxadapt.methods.three_stages import ThreeStages
-from jaxadapt.methods.weight_fit import RULES, Rule
-from jaxadapt.methods.weight_search import WeightSearch
-from jaxadapt.networks.base import whole_number
+from jaxadapt.methods.neurons.classic import ThreeStages
+from jaxadapt.methods.settings import Scheduled, setting
+from jaxadapt.methods.weights.search import WeightSearch
+from jaxadapt.networks.delta_rule import RULES, Rule
 from jaxadapt.noise import LAWS, Law
 from jaxadapt.trees import Tree
 

@@ -7,10 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxadapt.methods.base import number
-from jaxadapt.networks.base import whole_number
+from jaxadapt.arguments import number, whole_number
+from jaxadapt.engines.jaxpr.snapshot import UNTRACEABLE
 from jaxadapt.pieces import primitive
-from jaxadapt.tracing.snapshot import UNTRACEABLE
 from jaxadapt.trees import Tree, is_floating
 
 

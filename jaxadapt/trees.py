@@ -1,4 +1,4 @@
-"""Pytrees: our frozen records, and the split of a user's tree into what is trained and the rest."""
+"""Pytrees: our frozen dataclasses, and a user's tree as what is trained and the rest."""
 
 import dataclasses
 import enum
@@ -15,16 +15,19 @@ from jax import Array
 Tree = Any
 """Any pytree."""
 
+Parts = tuple[Tree, Tree]
+"""The user's parameters, as the free and the frozen part of a `Partition`."""
+
 T = TypeVar("T")
 
 
 def static(**options: Any) -> Any:
-    """A field of a `record` that is structure: changing it compiles anew."""
+    """A field of a `pytree` that is structure: changing it compiles anew."""
     return dataclasses.field(metadata={"static": True}, **options)
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def record(cls: type[T]) -> type[T]:
+def pytree(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass and a pytree."""
     plain = cls.__repr__ is object.__repr__
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, repr=plain)(cls))
@@ -81,16 +84,6 @@ def size_in_bytes(tree: Tree) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def select(condition: Array, chosen: T, otherwise: T) -> T:
-    """``jnp.where`` over two trees."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
-
-
-def cast_like(tree: Tree, like: Tree) -> Tree:
-    """Give each leaf the dtype of its counterpart."""
-    return jax.tree.map(lambda leaf, model: leaf.astype(model.dtype), tree, like)
-
-
 def working_dtype(tree: Tree) -> np.dtype:
     """The dtype to search in. Half precision would round small steps away."""
     wide = any(leaf.dtype == np.float64 for leaf in jax.tree.leaves(tree))
@@ -136,13 +129,13 @@ class Role(enum.Enum):
     """What a search does with a leaf."""
 
     FREE = "searched"
-    FIXED = "an array that is carried along"
+    FROZEN = "an array that is carried along"
     STATIC = "any other object"
 
 
 @dataclasses.dataclass(frozen=True)
 class Partition:
-    """How a user's tree splits into free and fixed arrays, and how to put it together again.
+    """How a user's tree splits into free and frozen arrays, and how to put it together again.
 
     Each part is the whole tree with ``None`` in place of the other leaves.
     """
@@ -189,37 +182,37 @@ class Partition:
         return [leaf for leaf, r in zip(leaves, self.roles, strict=True) if r is role]
 
     def split(self, tree: Tree) -> tuple[Tree, Tree]:
-        """The free part and the fixed part."""
+        """The free part and the frozen part."""
         leaves = self.structure.flatten_up_to(tree)
-        free, fixed = (
+        free, frozen = (
             self.fill([canonical(leaf) for leaf in self.pick(leaves, role)], role)
-            for role in (Role.FREE, Role.FIXED)
+            for role in (Role.FREE, Role.FROZEN)
         )
-        return free, fixed
+        return free, frozen
 
-    def merge(self, free: Tree, fixed: Tree) -> Tree:
+    def merge(self, free: Tree, frozen: Tree) -> Tree:
         """The whole tree."""
         supply = {
             Role.FREE: iter(jax.tree.leaves(free)),
-            Role.FIXED: iter(jax.tree.leaves(fixed)),
+            Role.FROZEN: iter(jax.tree.leaves(frozen)),
             Role.STATIC: iter(self.objects),
         }
         return self.structure.unflatten(next(supply[role]) for role in self.roles)
 
     @property
-    def has_fixed(self) -> bool:
-        """Whether the fixed part has any leaves."""
-        return Role.FIXED in self.roles
+    def has_frozen(self) -> bool:
+        """Whether the frozen part has any leaves."""
+        return Role.FROZEN in self.roles
 
-    def from_vectors(self, vectors: Any, fixed: Tree) -> Tree:
+    def from_vectors(self, vectors: Any, frozen: Tree) -> Tree:
         """The whole tree, with the free leaves cut from the last axis of ``vectors``."""
         pieces = zip(unravel(vectors, self.free_shapes), self.free_shapes, strict=True)
-        return self.merge([piece.astype(like.dtype, copy=False) for piece, like in pieces], fixed)
+        return self.merge([piece.astype(like.dtype, copy=False) for piece, like in pieces], frozen)
 
 
 def _role(leaf: Any, wanted: bool) -> Role:
     if is_array(leaf):
-        return Role.FREE if wanted and jnp.issubdtype(leaf.dtype, jnp.floating) else Role.FIXED
+        return Role.FREE if wanted and jnp.issubdtype(leaf.dtype, jnp.floating) else Role.FROZEN
     convertible = isinstance(leaf, float) or hasattr(leaf, "__array__")  # Such as a pandas Series.
     floating = convertible and np.asarray(leaf).dtype.kind == "f"
     return Role.FREE if wanted and floating else Role.STATIC

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxadapt as ja
-from jaxadapt.running import checkpoints, progress, runner
+from jaxadapt.runtime import checkpoints, progress, runner
 
 ROOT = Path(__file__).parent.parent
 X = np.random.default_rng(0).normal(size=(12, 2)).astype(np.float32)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxadapt as ja
-from jaxadapt.running.packing import pack, unpack
+from jaxadapt.runtime.packing import pack, unpack
 
 KEY = jax.random.key(0)
 START = np.ones(10)

@@ -1,5 +1,8 @@
 """What every engine and every method must do alike."""
 
+import functools
+
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +11,7 @@ from landscapes import ROWS, SIZE, SPHERE, STEPS, landscape
 
 import jaxadapt as ja
 from jaxadapt import Status
+from jaxadapt.engines import choice
 
 KEY = jax.random.key(0)
 ENGINES = ["vmap", "lanes", "fused-interpret"]
@@ -48,6 +52,7 @@ METHODS = {
     "weight search": ja.weight_search,
     "neuron search": lambda size: ja.neuron_search(size / 3),
     "backprop": lambda size: ja.backprop(size / 3),
+    "hybrid": lambda size: ja.hybrid(size / 3),
     "classic weight search": ja.classic.weight_search,
     "classic neuron search": ja.classic.neuron_search,
 }
@@ -84,3 +89,46 @@ def test_method(make):
     limit = int(run.evaluations.min()) // 2
     spent = fit(max_evaluations=limit).evaluations
     assert ((0.95 * limit < spent) & (spent <= limit)).all()
+
+
+def assert_is_the_scan(call, task, method, engines):
+    """Over a few steps, before rounding can flip the verdict on a trial."""
+    scan = jax.jit(jax.vmap(lambda key: ja.scan(key, task, method, 12)[0].params))
+    expected = scan(ja.restart_keys(KEY, 3))
+    for engine in engines:
+        run = call(steps=12, method=method, restarts=3, engine=engine, record_every=5)
+        chex.assert_trees_all_close(run.params, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_fit_is_the_scan_on_every_engine(name):
+    method, data = METHODS[name](0.1), {"net": NET, "x": 3 * X + 1, "y": Y}
+    fit, black_box = functools.partial(ja.fit, KEY, **data), isinstance(method, ja.BlackBox)
+    assert_is_the_scan(fit, ja.supervised(**data), method, ENGINES[: 2 + black_box])
+    batched = ja.supervised(**data, batch_size=4)
+    assert_is_the_scan(functools.partial(fit, batch_size=4), batched, method, ["auto"])
+
+
+@pytest.mark.parametrize("noisy", [False, True])
+@pytest.mark.parametrize("name", ["weight search", "classic weight search"])
+def test_minimize_is_the_scan_on_every_engine(name, noisy):
+    def objective(w, key=None):
+        return abs(w - (0.3 if key is None else jax.random.uniform(key))).sum()
+
+    task = {"objective": objective, "start": np.ones(3), "bounds": (0, 2), "noisy": noisy}
+    minimize = functools.partial(ja.minimize, KEY, **task)
+    assert_is_the_scan(minimize, ja.objective(**task), METHODS[name](0.1), ENGINES)
+
+
+def test_an_accelerators_scans_of_fixed_length_change_nothing(monkeypatch):
+    def run(key):
+        return ja.minimize(key, jnp.linalg.norm, jnp.ones(5), steps=77, target=0.3, restarts=4)
+
+    expected = run(KEY)
+    monkeypatch.setitem(choice._SCAN_LENGTH, "cpu", choice._SCAN_LENGTH["accelerator"])
+    traced = jax.jit(run).trace(KEY)
+    assert "length=8" in str(traced.jaxpr)
+    found = traced.lower().compile()(KEY)
+    chex.assert_trees_all_close(
+        (found.params, found.steps), (expected.params, expected.steps), atol=1e-5
+    )

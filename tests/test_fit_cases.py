@@ -12,7 +12,7 @@ from sklearn.datasets import load_diabetes, load_wine
 
 import jaxadapt as ja
 from jaxadapt import Status
-from jaxadapt.running import scaling
+from jaxadapt.tasks import scaling
 
 KEY = jax.random.key(0)
 CLASSIFIER, REGRESSOR = ja.mlp([13, 8, 3]), ja.mlp([10, 8, 1])

@@ -49,19 +49,26 @@ def test_every_method_learns_and_carries_on_from_a_file(net, method, tmp_path):
     chex.assert_trees_all_equal(learner.update(loaded, x, y), learner.update(state, x, y))
 
 
-# One pair of trials a tick is too noisy to find the rule's product term in so short a stream.
-@pytest.mark.parametrize(
-    ("net", "level"), [(LAYERED, 0.01), (RECURRENT, 0.2)], ids=["layered", "recurrent"]
-)
-def test_it_recovers_from_a_change_of_rule_and_a_loop_equals_a_scan(net, level):
-    learner = ja.online(net)
+def test_a_layered_network_recovers_from_a_change_of_rule_and_a_loop_equals_a_scan():
+    learner = ja.online(LAYERED)
     start = learner.init(KEY)
     _, info = scan(learner, start, X[:, None], Y[:, None])
     nmse = 2 * np.asarray(info.loss) / Y.var()
     assert nmse[6000:6050].mean() > 0.3
-    assert nmse[10_500:11_000].mean() < level
+    assert nmse[10_500:11_000].mean() < 0.01
     _, next_one = learner.update(loop(learner, start, range(20)), X[20:21], Y[20:21])
     np.testing.assert_allclose(next_one.output, info.output[20], atol=1e-4)
+
+
+def test_on_single_ticks_a_recurrent_network_recovers_by_backprop_and_only_partly_by_search():
+    def errors(method):
+        learner = ja.online(RECURRENT, method=method)
+        _, info = scan(learner, learner.init(KEY), X[:, None], Y[:, None])
+        return 2 * np.asarray(info.loss) / Y.var()
+
+    assert errors(ja.backprop())[10_500:11_000].mean() < 0.01
+    searched = errors(ja.neuron_search())  # One pair of trials a tick misses the product term.
+    assert searched[6000:6050].mean() > 0.3 and 0.01 < searched[10_500:11_000].mean() < 0.2
 
 
 def test_the_report_is_from_before_the_update():

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import jaxadapt as ja
 from jaxadapt import Status
-from jaxadapt.running import programs
-from jaxadapt.running.stopping import Count
-from jaxadapt.running.training import batch_rows
+from jaxadapt.runtime import programs
+from jaxadapt.search.stopping import Count
+from jaxadapt.tasks.supervised import batch_rows
 
 NEVER = {"target": -np.inf, "patience": 10**9}  # Always given, so that one compilation serves.
 seeds = st.integers(0, 2**31 - 1)

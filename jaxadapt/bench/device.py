@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxadapt.engines import choice
-from jaxadapt.running.driver import full_precision
+from jaxadapt.engines.compiler import full_precision
 
 
 class Ceilings(NamedTuple):

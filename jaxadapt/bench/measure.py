@@ -1,9 +1,6 @@
 """Timing one workload through `fit`."""
 
-import contextlib
-import logging
 import statistics
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +8,14 @@ import numpy as np
 
 from jaxadapt.bench.device import Ceilings, clock
 from jaxadapt.bench.workloads import METHODS, Workload
+from jaxadapt.engines.choice import Engine
+from jaxadapt.fit import fit
 from jaxadapt.networks.layered import mlp
-from jaxadapt.running import programs
-from jaxadapt.running.fit import fit
-from jaxadapt.running.result import Result
+from jaxadapt.runtime import driver, eager, programs
+from jaxadapt.runtime.options import check_options
+from jaxadapt.runtime.plan import Plan
+from jaxadapt.search.result import Result
+from jaxadapt.tasks.supervised import supervised
 
 
 class Measurement(NamedTuple):
@@ -36,29 +37,10 @@ class Measurement(NamedTuple):
     """The median over the restarts."""
 
 
-@contextlib.contextmanager
-def _engine_records() -> Iterator[list[Any]]:
-    """Collect what the driver logs about the engine that it has settled on."""
-    logger, records = logging.getLogger("jaxadapt"), []
-
-    def keep(record: logging.LogRecord) -> bool:
-        if hasattr(record, "engine"):
-            records.append(record)
-        return record.levelno > logging.DEBUG
-
-    level = logger.level
-    logger.setLevel(logging.DEBUG)
-    logger.addFilter(keep)
-    try:
-        yield records
-    finally:
-        logger.removeFilter(keep)
-        logger.setLevel(level)
-
-
-def _memory(record: Any, restarts: int) -> int:
+def _memory(plan: Plan, engine: Engine) -> int:
     """By the compiler's account: every block's state, and what each call in flight needs."""
-    engine, call = record.engine, record.programs.advance.memory_analysis()
+    chunk: Any = programs.compile_programs(plan.signature, engine).advance
+    call, restarts = chunk.memory_analysis(), plan.options.restarts
     blocks = -(-restarts // engine.width)
     in_flight = min(blocks, engine.threads) * (
         call.argument_size_in_bytes + call.temp_size_in_bytes
@@ -86,9 +68,10 @@ def measure(workload: Workload, ceilings: Ceilings, repeats: int, engine: str) -
         )
 
     programs.compile_programs.cache_clear()  # Workloads that differ in restarts can share code.
-    with _engine_records() as records:
-        first_seconds, run = clock(call)
-    used = records[-1].engine
+    first_seconds, run = clock(call)
+    options = check_options(workload.steps, workload.restarts, engine=engine)
+    plan = driver.plan(key, supervised(net, x, y, batch_size=workload.batch_size), method, options)
+    used = eager.engine_for(plan)
     seconds = [clock(call)[0] for _ in range(repeats)]
     typical = statistics.median(seconds)
     rate = int(np.sum(np.asarray(run.steps))) / typical
@@ -100,7 +83,7 @@ def measure(workload: Workload, ceilings: Ceilings, repeats: int, engine: str) -
         seconds,
         compile_seconds=max(first_seconds - typical, 0.0),
         steps_per_second=rate,
-        memory_bytes=_memory(records[-1], workload.restarts),
+        memory_bytes=_memory(plan, used),
         arithmetic_share=device_rate * workload.step_flops / ceilings.flops_per_second,
         memory_share=device_rate * step_bytes / ceilings.bytes_per_second,
         first_loss=float(np.median(np.asarray(run.history["loss"])[:, 0])),

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxadapt.core import Method
 from jaxadapt.methods.backprop import backprop
-from jaxadapt.methods.base import Method
-from jaxadapt.methods.neuron_search import neuron_search
-from jaxadapt.methods.weight_search import weight_search
+from jaxadapt.methods.neurons.search import neuron_search
+from jaxadapt.methods.weights.search import weight_search
 
 VERSION = 1
 

@@ -18,6 +18,8 @@ NAMES = ("auto", "vmap", "lanes", "fused", "fused-interpret")
 _MOST_FOR_LANES = 1000  # Parameters; beyond this, matrix products win.
 _LANES, _FEWEST_FOR_LANES = 64, 16  # Part-filled vectors are slower than one restart at a time.
 _TINY, _CACHE = 2**12, 2**20
+# A CPU is its own host, so a test costs it nothing, while each step past a record is wasted.
+_SCAN_LENGTH = {"cpu": 1, "accelerator": 8}
 _MOST_IN_A_BLOCK = {"cpu": 256, "accelerator": 2**18}
 
 
@@ -57,6 +59,15 @@ class Engine:
     def axis(self) -> int:
         """Where the engine likes the run axis to be."""
         return 0 if self.name == "vmap" else -1
+
+    @property
+    def scan_length(self) -> int:
+        """How many steps run between tests of whether to go on."""
+        return (
+            1
+            if self.is_fused
+            else _SCAN_LENGTH["cpu" if self.devices[0].platform == "cpu" else "accelerator"]
+        )
 
     def map(self, function: Callable, axis: int = 0) -> Callable:
         """``jax.vmap(function, axis, axis)`` for any function."""

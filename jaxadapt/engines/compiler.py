@@ -1,5 +1,7 @@
-"""``compiler_options`` for an outermost ``jax.jit`` on a CPU. They keep IEEE arithmetic."""
+"""How programs are compiled: at full precision, and on a CPU with options that keep IEEE rules."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -18,3 +20,13 @@ def cpu_options(*, split_loops: bool) -> dict[str, Any]:
 
 CPU_OPTIONS = cpu_options(split_loops=False)
 """For small problems."""
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Keep float32 products in float32, unless the user has chosen otherwise.
+
+    Accelerators default to TF32 or bfloat16, whose rounding can swamp the effect of a trial.
+    """
+    with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
+        yield

@@ -6,6 +6,7 @@ last axis, which XLA fuses and vectorises. A primitive with no rule here goes th
 """
 
 import functools
+import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,10 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Jaxpr, JaxprEqn, subjaxprs
+from jax.extend.core import JaxprEqn
 
-from jaxadapt.engines import interpreter
-from jaxadapt.engines.interpreter import (
+from jaxadapt.engines.jaxpr import interpreter
+from jaxadapt.engines.jaxpr.interpreter import (
     Program,
     bind,
     is_key,
@@ -26,7 +27,9 @@ from jaxadapt.engines.interpreter import (
     split_while,
     types,
 )
+from jaxadapt.engines.jaxpr.primitives import ELEMENTWISE, REDUCTIONS
 
+_LOG = logging.getLogger("jaxadapt")
 _MAX_TERMS = 32  # A longer sum is not written out, to bound the time to compile.
 
 
@@ -46,22 +49,26 @@ def vmap(f: Callable, axis: int = 0) -> Callable:
 
     def mapped(*args: Any) -> Any:
         program, leaves, tree = interpreter.trace(f, args, axis)
-        if _needs_one_vmap(program.jaxpr):
-            return jax.vmap(f, axis, axis)(*args)
         count = leaves[0].shape[-1]
-        results = _run(count, program, [_Value(leaf, True) for leaf in leaves])
+        try:
+            _check_known(program)
+            results = _run(count, program, [_Value(leaf, True) for leaf in leaves])
+        except Exception:  # f has traced, so the fault lies in a rule here, as after an upgrade.
+            _LOG.debug("lanes cannot read this jaxpr, so vmap runs it", exc_info=True)
+            return jax.vmap(f, axis, axis)(*args)
         return tree.unflatten(jnp.moveaxis(_spread(count, value), -1, axis) for value in results)
 
     return mapped
 
 
-def _needs_one_vmap(jaxpr: Jaxpr) -> bool:
-    """Whether there are mutable references, or keys whose bits depend on how they are batched."""
-    atoms = [atom for equation in jaxpr.eqns for atom in equation.invars]
-    return any(
-        not isinstance(kind, jax.core.ShapedArray) or (is_key(kind) and not is_threefry(kind))
-        for kind in types(atoms)
-    ) or any(map(_needs_one_vmap, subjaxprs(jaxpr)))
+def _check_known(program: Program) -> None:
+    """Refuse mutable references, and keys whose bits depend on how they are batched."""
+    for equation in interpreter.equations(program):
+        for kind in types(equation.invars):
+            if not isinstance(kind, jax.core.ShapedArray) or (
+                is_key(kind) and not is_threefry(kind)
+            ):
+                raise NotImplementedError(f"'{equation.primitive.name}' on {kind}")
 
 
 def _run(count: int, program: Program, args: Sequence[_Value]) -> list[_Value]:
@@ -174,18 +181,12 @@ def _terms(array: Array, axes: Sequence[int]) -> list[Array]:
     return [lax.squeeze(term, axes) for term in terms]
 
 
-_ELEMENTWISE = """
-    abs add add_any and atan2 clamp div eq ge gt le lt max min mul ne nextafter or pow rem select_n
-    shift_left shift_right_arithmetic shift_right_logical sub xor
-"""
 _ARRAY_RULES: dict[str, Callable[[int, JaxprEqn, list[_Value]], Array | None]] = {
-    **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(["concatenate", "stack", "squeeze", "rev"], _unchanged),
     "broadcast_in_dim": _broadcast,
     "dot_general": _dot,
-    "reduce_max": functools.partial(_reduce, lax.max),
-    "reduce_min": functools.partial(_reduce, lax.min),
-    "reduce_sum": functools.partial(_reduce, lax.add),
+    **{name: functools.partial(_reduce, getattr(lax, f)) for name, f in REDUCTIONS.items()},
     "reshape": _reshape,
 }
 

@@ -14,27 +14,24 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jaxadapt.engines.interpreter import ELEMENTWISE, bind, types, walk
+from jaxadapt.engines.jaxpr.interpreter import bind, types, walk
+from jaxadapt.engines.jaxpr.primitives import ELEMENTWISE, LOOPS, PRODUCTS, REDUCTIONS
 
 _FEW = 32
-_FOLDS = {
-    "reduce_sum": lax.add,
-    "reduce_max": lax.max,
-    "reduce_min": lax.min,
-    "reduce_or": lax.bitwise_or,
-    "reduce_and": lax.bitwise_and,
-}
 
 Value = Any
 """An array, or the list of its elements."""
 
 
 def scalarised(function: Callable[..., Array]) -> Callable[..., Array]:
-    """The same function of arrays, element by element unless it multiplies matrices."""
+    """The same function of arrays, element by element unless it multiplies matrices.
+
+    It drops custom derivatives, so it is not for a function that will be differentiated.
+    """
 
     def rewritten(*args: Array) -> Array:
         program = jax.make_jaxpr(lambda *args: function(*args))(*args)
-        if any(e.primitive.name in ("dot_general", "scan") for e in program.jaxpr.eqns):
+        if any(e.primitive.name in PRODUCTS | LOOPS for e in program.jaxpr.eqns):
             return jax.core.eval_jaxpr(program.jaxpr, program.consts, *args)[0]
         [result] = walk(program, args, _evaluate, lambda constant: constant)
         return _whole(result, program.out_avals[0])
@@ -58,9 +55,10 @@ def _evaluate(equation: JaxprEqn, operands: list[Value]) -> list[Value]:
     size = types(equation.outvars)[0].size if len(equation.outvars) == 1 else 0
     if 0 < size <= _FEW and kinds and all(0 < kind.size <= _FEW for kind in kinds):
         same = all(kind.size in (1, size) for kind in kinds)
-        moves = name in ("broadcast_in_dim", "squeeze") or (
-            name == "reshape" and not equation.params["dimensions"]
+        order = (
+            equation.params.get("broadcast_dimensions") or equation.params.get("dimensions") or ()
         )
+        moves = name in ("broadcast_in_dim", "squeeze", "reshape") and list(order) == sorted(order)
         if same and (name in ELEMENTWISE or moves):
             columns = [
                 _elements(x) * (size // kind.size) for x, kind in zip(operands, kinds, strict=True)
@@ -70,8 +68,8 @@ def _evaluate(equation: JaxprEqn, operands: list[Value]) -> list[Value]:
                 if moves
                 else [bind(equation, *row)[0] for row in zip(*columns, strict=True)]
             ]
-        if name in _FOLDS and size == 1:
-            return [[functools.reduce(_FOLDS[name], _elements(operands[0]))]]
+        if name in REDUCTIONS and size == 1:
+            return [[functools.reduce(getattr(lax, REDUCTIONS[name]), _elements(operands[0]))]]
         if name == "dynamic_slice" and size == 1 and kinds[0].ndim == 1:  # As in logits[label].
             elements, [index] = map(_elements, operands)
             return [

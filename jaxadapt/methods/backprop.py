@@ -1,43 +1,26 @@
-"""Backpropagation, derived by hand: the yardstick for the searches."""
+"""Backpropagation, derived by hand: the baseline for the searches."""
 
 from typing import ClassVar, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaxadapt.core import Info, Method, Problem
 from jaxadapt.methods import descent
-from jaxadapt.methods.base import Info, Method, Problem, Scheduled, Setting, setting
-from jaxadapt.methods.batch import Batch
 from jaxadapt.methods.descent import Descent, Optimizer
-from jaxadapt.methods.reach import check_gradient_exists
-from jaxadapt.methods.weight_fit import delta_rule
-from jaxadapt.networks.base import BuiltIn
-from jaxadapt.trees import Tree, record, static
+from jaxadapt.methods.reachability import check_gradient_exists
+from jaxadapt.methods.settings import Scheduled, Setting, setting
+from jaxadapt.networks.batch import Batch
+from jaxadapt.trees import Tree, static
 
 
-def loss_and_gradient(batch: Batch, point: Tree) -> tuple[Array, Tree]:
-    """The batch's mean loss and its gradient: by hand, unless the model is a user's own."""
-    check_gradient_exists(batch, point)
-    model, net = batch.model, batch.model.net
-    if not isinstance(net, BuiltIn):
-        return jax.value_and_grad(lambda p: batch.mean_score(batch.outputs(batch.params(p))))(point)
-    params = batch.params(point)
-    trace = batch.trace(params)
-    errors = jax.vmap(model.error)(trace.output, batch.rows.targets)
-    deltas = jax.vmap(lambda *one: net.backward(params, *one))(trace, errors)
-    return batch.mean_score(trace.output), delta_rule(batch, point, trace, deltas)
-
-
-class State(NamedTuple):
+class BackpropState(NamedTuple):
     """The weights and their optimizer."""
 
     point: Tree
     descent: Descent
 
 
-@record
 class Backprop(Method):
     """See `backprop`."""
 
@@ -53,22 +36,24 @@ class Backprop(Method):
 
     def loss_and_gradient(self, batch: Batch, point: Tree) -> tuple[Array, Tree]:
         """The batch's mean loss and its gradient."""
-        return loss_and_gradient(batch, point)
+        check_gradient_exists(batch, point)
+        return batch.model.net.loss_and_gradient(batch, point)
 
-    def init(self, point: Tree, problem: Problem) -> State:
+    def init(self, point: Tree, problem: Problem) -> BackpropState:
         """Start the optimizer."""
-        return State(point, descent.init(self.optimizer, point))
+        return BackpropState(point, descent.init(self.optimizer, point))
 
-    def step(self, key: Array, state: State, problem: Problem) -> tuple[State, Info]:
+    def step(
+        self, key: Array, state: BackpropState, problem: Problem
+    ) -> tuple[BackpropState, Info]:
         """One gradient step on the batch."""
-        loss, gradient = self.loss_and_gradient(problem.patterns(), state.point)
-        size = descent.largest(gradient)
-        # Adam ignores a constant scale; any other optimizer is owed the gradient itself.
-        scale = jnp.maximum(state.descent.scale, size) if self.optimizer is optax.adam else None
-        rate = descent.current_rate(self.learning_rate, self.decay, problem, size.dtype)
-        new = descent.descend(self.optimizer, rate, state.point, gradient, state.descent, scale)
-        diverged = ~(jnp.isfinite(loss) & jnp.isfinite(size))
-        return State(*new), Info(loss, size > 0, diverged, 2 * problem.cost)
+        batch = problem.batch()
+        loss, gradient = self.loss_and_gradient(batch, state.point)
+        # Adam ignores a constant scale; any other optimizer must get the gradient itself.
+        normalises = self.optimizer is optax.adam
+        chain = descent.Chain(self.optimizer, self.learning_rate, self.decay, normalises)
+        point, moments, size = chain.descend(state.point, gradient, state.descent, problem)
+        return BackpropState(point, moments), descent.report(batch, loss, size, 2 * problem.cost)
 
 
 def backprop(

@@ -1,8 +1,8 @@
 """The method that trains a network when the user names none. The choice goes by structure."""
 
-from jaxadapt.methods.base import Method
+from jaxadapt.core import Method
 from jaxadapt.methods.hybrid import hybrid
-from jaxadapt.methods.neuron_search import neuron_search
+from jaxadapt.methods.neurons.search import neuron_search
 from jaxadapt.networks.base import Network
 
 

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxadapt.methods.base import Problem, Schedule, Setting, value_at
-from jaxadapt.trees import Tree, cast_like, working_dtype
+from jaxadapt.core import Info, Problem
+from jaxadapt.methods.settings import Schedule, Setting, value_at
+from jaxadapt.networks.batch import Batch
+from jaxadapt.trees import Tree, working_dtype
 
 Optimizer = Callable[[Any], Any]
 """A function of the learning rate that makes an optax optimizer, such as ``optax.adam``."""
@@ -42,7 +44,7 @@ def decays(learning_rate: Setting | None, decay: bool) -> bool:
     return decay and not isinstance(learning_rate, Schedule)
 
 
-def current_rate(learning_rate: Setting, decay: bool, problem: Problem, dtype: Any) -> Array:
+def _current_rate(learning_rate: Setting, decay: bool, problem: Problem, dtype: Any) -> Array:
     """The rate at this step: it falls to zero along a cosine, if the run has an end."""
     rate = value_at(learning_rate, problem.time, dtype)
     if problem.horizon is None or not decays(learning_rate, decay):
@@ -56,14 +58,38 @@ def largest(tree: Tree) -> Array:
     return jnp.stack([jnp.mean(abs(leaf)) for leaf in jax.tree.leaves(tree) if leaf.size]).max()
 
 
-def descend(
-    optimizer: Optimizer, rate: Array, point: Tree, update: Tree, state: Any, scale: Array | None
-) -> tuple[Tree, Descent]:
-    """Take one step. Dividing by ``scale`` first keeps the optimizer's epsilon from mattering."""
-    if scale is not None:
-        factor = jnp.where(scale > 0, 1 / scale, 0)
-        update = jax.tree.map(lambda leaf: leaf * factor, update)
-    with jax.numpy_dtype_promotion("standard"):  # optax mixes its integer counts with floats.
-        step, new = optimizer(rate).update(update, state.optimizer, point)
-    moved = optax.apply_updates(point, step)
-    return moved, Descent(cast_like(new, state.optimizer), state.scale if scale is None else scale)
+def root(values: Array, mean_square: Callable[[Array], Array]) -> Array:
+    """The root of a mean square. Dividing first keeps the squares of tiny losses in range."""
+    unit = largest(values)
+    return jnp.where(unit > 0, unit * jnp.sqrt(mean_square(values / unit)), unit)
+
+
+class Chain(NamedTuple):
+    """How an update becomes a step."""
+
+    optimizer: Optimizer
+    learning_rate: Setting
+    decay: bool
+    normalises: bool
+    """Whether updates are divided by the largest so far, so that no epsilon matters."""
+
+    def descend(
+        self, point: Tree, update: Tree, state: Descent, problem: Problem
+    ) -> tuple[Tree, Descent, Array]:
+        """Take one step. Gives the update's size too."""
+        size, scale = largest(update), state.scale
+        if self.normalises:
+            scale = jnp.maximum(scale, size)
+            factor = jnp.where(scale > 0, 1 / scale, 0)
+            update = jax.tree.map(lambda leaf: leaf * factor, update)
+        rate = _current_rate(self.learning_rate, self.decay, problem, scale.dtype)
+        with jax.numpy_dtype_promotion("standard"):  # optax mixes its integer counts with floats.
+            step, new = self.optimizer(rate).update(update, state.optimizer, point)
+        new = Descent(optax.tree.cast_like(new, state.optimizer), scale)
+        return optax.apply_updates(point, step), new, size
+
+
+def report(batch: Batch, loss: Array, size: Array, evaluations: int | Array) -> Info:
+    """A step's report, from the batch's loss and the size of the update."""
+    diverged = ~(jnp.isfinite(loss) & jnp.isfinite(size))
+    return Info(loss * jnp.asarray(batch.unit, loss.dtype), size > 0, diverged, evaluations)

@@ -7,8 +7,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxadapt import smoothing
-from jaxadapt.methods.base import number
-from jaxadapt.trees import record, static
+from jaxadapt.arguments import number
+from jaxadapt.trees import pytree, static
 
 
 @runtime_checkable
@@ -25,7 +25,7 @@ class Forecaster(Protocol):
         """The memory after a trial. ``point`` is where the search now stands."""
 
 
-@record
+@pytree
 class ExponentialForecast:
     """See `exponential_forecast`."""
 
@@ -64,7 +64,7 @@ def exponential_forecast(
     )
 
 
-@record
+@pytree
 class _Plugged:
     """A user's forecaster, held as structure so that it need not be a pytree."""
 

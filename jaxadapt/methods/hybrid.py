@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxadapt.losses import Loss, LossFunction
-from jaxadapt.methods import descent, reach
+from jaxadapt.engines.jaxpr import dataflow
+from jaxadapt.methods import descent, reachability
 from jaxadapt.methods.backprop import Backprop
-from jaxadapt.methods.base import Scheduled, setting
-from jaxadapt.methods.batch import Batch
 from jaxadapt.methods.descent import Optimizer
+from jaxadapt.methods.settings import Scheduled, setting
 from jaxadapt.networks.base import Pattern
+from jaxadapt.networks.batch import Batch
+from jaxadapt.networks.losses import Loss, LossFunction
 from jaxadapt.networks.taps import Tap
 from jaxadapt.pieces import opening, primitive
-from jaxadapt.tracing import dataflow
-from jaxadapt.trees import Tree, record
+from jaxadapt.trees import Tree
 
 _RATE = 1e-2
 _EPSILON = 1e-16  # Far below Adam's usual, so that the loss may have any likely units.
@@ -45,7 +45,6 @@ def _searched_loss(loss: LossFunction, output: Array, target: Array) -> Array:
     return primitive.apply(of_output, output, 0)
 
 
-@record
 class Hybrid(Backprop):
     """See `hybrid`."""
 
@@ -64,19 +63,22 @@ class Hybrid(Backprop):
             outputs = jax.vmap(forward, (None, 0))(point, batch.rows.patterns)
             return batch._replace(model=model).mean_score(outputs)
 
-        return jax.value_and_grad(reach.checked_for_hybrid(batch, loss, point))(point)
+        return jax.value_and_grad(reachability.checked_for_hybrid(batch, loss, point))(point)
 
 
 def _adam_by_leaf_size(rate: Array) -> optax.GradientTransformation:
     """Adam, with a rate for each leaf that follows the size of its first values.
 
     Weights with a small fan-in start large and have far to go, and those of a wide layer would be
-    swamped by the same rate. A leaf that starts at zero, as a bias does, gets the full rate.
+    swamped by the same rate. A matrix that starts unusually small is judged by its shape.
     """
 
     def share(leaf: Array) -> Array:
-        size = jnp.sqrt(jnp.square(leaf).mean())
-        return jnp.where(size > 0, jnp.clip(size / _USUAL_SIZE, *_SHARES), 1)
+        if leaf.ndim < 2 or not leaf.size:
+            return jnp.ones((), leaf.dtype)
+        usual = (leaf.size / min(leaf.shape[0], leaf.shape[-1])) ** -0.5
+        size = jnp.maximum(jnp.sqrt(jnp.square(leaf).mean()), usual)
+        return jnp.clip(size / _USUAL_SIZE, *_SHARES)
 
     by_size = optax.GradientTransformation(
         lambda params: jax.tree.map(share, params),

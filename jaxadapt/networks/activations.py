@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxadapt.tracing import dataflow
+from jaxadapt.engines.jaxpr import dataflow
 
 Function = Callable[[Array], Array]
 

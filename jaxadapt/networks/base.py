@@ -1,20 +1,22 @@
-"""What every network offers, and what the built-in ones add."""
+"""What every network offers. Each hook's default works through taps, on any model."""
 
 import abc
-import functools
-import math
-import operator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxadapt.engines.jaxpr import cache
 from jaxadapt.networks.taps import RecordingTap, Tap
-from jaxadapt.tracing.snapshot import holds_user_code
 from jaxadapt.trees import Tree, is_array, working_dtype
+
+if TYPE_CHECKING:
+    from jaxadapt.networks.batch import Batch
 
 Layer = dict[str, Array]
 """``{"w": (inputs, neurons), "b": (neurons,)}``."""
@@ -38,21 +40,6 @@ class Trace(NamedTuple):
     """An array (a *site*) for each tap, offsets included."""
 
 
-def whole_number(value: Any, argument: str, least: int = 1, most: int | None = None) -> int:
-    """An integer argument within its limits. ``1e5`` counts as one."""
-    if isinstance(value, float | np.floating) and float(value).is_integer():
-        value = int(value)
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{argument} must be a Python integer, got {value!r}") from None
-    if number < least:
-        raise ValueError(f"{argument} must be at least {least}, got {number}")
-    if most is not None and number > most:
-        raise ValueError(f"{argument} must be at most {most:,}, got {number:,}")
-    return number
-
-
 class Network(abc.ABC):
     """A model that jaxadapt can train. Users need only `init` and `apply`."""
 
@@ -62,6 +49,8 @@ class Network(abc.ABC):
     """Whether the output's first axis is time, over which the loss is averaged."""
     warm_up = 0
     """How many first ticks of a sequence the loss ignores."""
+    recurrent = False
+    """Whether one layer feeds itself at every tick, and the rest only read it."""
 
     @property
     def suits_neuron_search(self) -> bool:
@@ -86,10 +75,11 @@ class Network(abc.ABC):
 
     def apply(self, params: Tree, x: ArrayLike) -> Array:
         """The output for one pattern, or for a batch of patterns along leading axes."""
+        self.check_params(params)
         x = x if isinstance(x, Array) else np.asarray(x)
         x = x.reshape(self.arrange(x.shape))
         x = jnp.asarray(x.astype(self.input_dtype(params, x.dtype), copy=False))
-        return (_apply if holds_user_code(self) else _compiled_apply)(self, params, x)
+        return _apply(self, params, x)
 
     def trace(self, params: Tree, pattern: Pattern, offsets: Tree = None) -> Trace:
         """Run one pattern, adding ``offsets`` at the taps."""
@@ -106,7 +96,88 @@ class Network(abc.ABC):
         )
         return self.trace(params, pattern, offsets).output
 
+    # Sweeping a site, one neuron at a time.
 
+    def sweep_work(self, site: int, neurons: int, stepped: bool) -> float:
+        """What a sweep costs, in trials of the whole site. Smooth sites gain more by exactness."""
+        return neurons if stepped else neurons / 2
+
+    def trial_loss(self, loss: Callable[[Array], Array]) -> Callable[[Array], Array]:
+        """The loss of one trial, in the form that is fastest to map over very many."""
+        return loss
+
+    def trial_width(self, site: int) -> int | None:
+        """How many numbers a trial at a site holds, if fewer than a whole forward pass."""
+        return None
+
+    def shortcut(self, params: Tree, trace: Trace, site: int) -> "Shortcut | None":
+        """A way to try all of a site's neurons for about the cost of one."""
+        return None
+
+    # Going backward, and updating the weights.
+
+    def loss_and_gradient(self, batch: "Batch", point: Tree) -> tuple[Array, Tree]:
+        """A batch's mean loss and its gradient."""
+        return jax.value_and_grad(lambda p: batch.mean_score(batch.outputs(batch.params(p))))(point)
+
+    def is_smooth(self) -> bool | None:
+        """Whether an error can pass back to every weight; ``None`` if only the jaxpr can tell."""
+        return None
+
+    def layer_inputs(self, pattern: Pattern, trace: Trace) -> list[Array]:
+        """What each layer's weights multiplied, with a leading axis of ticks if its site has."""
+        raise ValueError(
+            "weight_fit and classic.neuron_search need ja.mlp or ja.recurrent; for your model, use "
+            "ja.neuron_search() and leave weight_fit out"
+        )
+
+    def update_weights(self, batch: "Batch", point: Tree, trace: Trace, deltas: Tree) -> Tree:
+        """The delta rule: the transpose of whatever linear map feeds each tap."""
+
+        def sites(point: Tree, pattern: Pattern) -> Tree:
+            tap = RecordingTap(key=pattern.key, cut=True)
+            self.forward(batch.params(point), pattern, tap)
+            return tap.records
+
+        rows = batch.rows
+        records, transpose = jax.vjp(lambda p: jax.vmap(sites, (None, 0))(p, rows.patterns), point)
+        means = jax.tree.map(lambda delta: rows.weigh(delta) / rows.size, deltas)
+        return transpose(optax.tree.cast_like(means, records))[0]
+
+    # Rescaling, and what else only some networks know of themselves.
+
+    @property
+    def first_input_row(self) -> int | None:
+        """From which row on the first layer's weights multiply the input, if that is known."""
+        return None
+
+    @property
+    def has_linear_output(self) -> bool:
+        """Whether the output is known to be the last layer's pre-activation, and feed nothing."""
+        return False
+
+    def rescale(self, params: Tree, x: Any, y: Any) -> Tree:
+        """The same network for raw data, given the ``(shift, scale)`` of its inputs and outputs."""
+        return params
+
+    def check_params(self, params: Tree, trained: bool = False) -> None:  # noqa: B027
+        """Refuse the weights of another network, which could otherwise give plausible outputs."""
+
+    def example(self) -> np.ndarray:
+        """A pattern of the right shape."""
+        raise TypeError("a model from ja.network needs init(key, example=x[0])")
+
+
+class Shortcut(NamedTuple):
+    """One pattern's trials at a site where moving a neuron changes only its own activity."""
+
+    changes: Callable[[Array], Array]
+    """How each neuron's activity answers a step of its own."""
+    score_each: Callable[[Array, Callable[[Array], Array]], Array]
+    """A score of the output, when each activity in turn is changed by so much."""
+
+
+@cache.jitted
 def _apply(net: Network, params: Tree, x: Array) -> Array:
     def forward(one: Array) -> Array:
         return net.forward(params, Pattern(one), Tap())
@@ -114,75 +185,3 @@ def _apply(net: Network, params: Tree, x: Array) -> Array:
     for _ in range(x.ndim - net.ndim):
         forward = jax.vmap(forward)
     return forward(x)
-
-
-_compiled_apply = functools.partial(jax.jit, static_argnums=0)(_apply)
-
-
-class BuiltIn(Network):
-    """A network whose parameters are a list of layers, each of which feeds one site."""
-
-    @abc.abstractmethod
-    def layer_inputs(self, pattern: Pattern, trace: Trace) -> list[Array]:
-        """What each layer's weights multiplied, with a leading axis of ticks if its site has."""
-
-    @abc.abstractmethod
-    def backward(self, params: list[Layer], trace: Trace, error: Array) -> Tree:
-        """The loss's derivative at each site, from ``error``, its derivative at the output."""
-
-    @abc.abstractmethod
-    def is_smooth(self) -> bool:
-        """Whether `backward` can reach every layer."""
-
-    @property
-    @abc.abstractmethod
-    def pattern_shape(self) -> tuple[int, ...]:
-        """The shape of a pattern; for sequences, of one that lasts a single tick."""
-
-    def check_params(self, params: Tree) -> None:
-        """Refuse the weights of another network, which could otherwise give plausible outputs."""
-        expected = _shapes(self)
-        given = jax.tree.map(np.shape, params) if isinstance(params, list | tuple) else None
-        if given is None or list(given) != expected:
-            found = f"is a {type(params).__name__}" if given is None else f"has the shapes {given}"
-            raise ValueError(
-                f"params {found}, but the network needs {expected}. Build it with the same sizes; "
-                "of a Result, pass result.best, or map over result.params with jax.vmap."
-            )
-
-    def apply(self, params: Tree, x: ArrayLike) -> Array:
-        """The output for one pattern, or for a batch of patterns along leading axes."""
-        self.check_params(params)
-        return super().apply(params, x)
-
-    def arrange(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """Flatten images to vectors, and give a single input the axis that it lacks."""
-        inputs = self.pattern_shape[-1]
-        for axes in (*range(1, len(shape) + 1), 0):
-            leading = shape[: len(shape) - axes]
-            if math.prod(shape[len(leading) :]) == inputs and len(leading) >= self.ndim - 1:
-                return (*leading, inputs)
-        wanted = f"(patterns, {'ticks, ' * self.sequential}{inputs})"
-        raise ValueError(f"x has shape {shape}, but the network needs the shape {wanted}")
-
-    @property
-    def first_input_row(self) -> int | None:
-        """From which row on the first layer's weights multiply the input; ``None`` if none do."""
-        return 0
-
-    @property
-    @abc.abstractmethod
-    def has_linear_output(self) -> bool:
-        """Whether the output is the last layer's pre-activation, and feeds nothing else."""
-
-
-@functools.lru_cache(maxsize=64)
-def _shapes(net: BuiltIn) -> list[dict[str, tuple[int, ...]]]:
-    return jax.tree.map(np.shape, jax.eval_shape(lambda: net.init(jax.random.key(0))))
-
-
-def affine(layer: Layer, inputs: Array) -> Array:
-    """``inputs @ w + b`` at full precision: TF32 or bfloat16 would swamp a small trial."""
-    precision = jax.default_matmul_precision.value or "highest"
-    weights, bias = (layer[name].astype(inputs.dtype) for name in "wb")
-    return jnp.matmul(inputs, weights, precision=precision) + bias

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxadapt.networks.base import Network, Pattern, whole_number
+from jaxadapt.arguments import whole_number
+from jaxadapt.networks.base import Network, Pattern
 from jaxadapt.networks.taps import Tap
 from jaxadapt.trees import Tree
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Sequence
 
 import jax
@@ -11,19 +10,17 @@ import numpy as np
 from jax import Array
 
 from jaxadapt import noise
+from jaxadapt.arguments import whole_number
 from jaxadapt.engines.scalars import scalarised
 from jaxadapt.networks import activations
 from jaxadapt.networks.activations import Activation, Function
-from jaxadapt.networks.base import BuiltIn, Layer, Pattern, Trace, affine, whole_number
+from jaxadapt.networks.base import Layer, Pattern, Shortcut, Trace
+from jaxadapt.networks.built_in import BuiltIn, Initialiser, affine, check_initialiser, random_layer
 from jaxadapt.networks.taps import Tap
 
-_FEW_OUTPUTS = 32
-
-
-def random_layer(key: Array, inputs: int, neurons: int) -> Layer:
-    """Weights from N(0, 1 / inputs), and zero biases."""
-    weights = noise.normal(key, (inputs, neurons), float) / math.sqrt(inputs)
-    return {"w": weights, "b": jnp.zeros(neurons, weights.dtype)}
+_FEW_OUTPUTS = 32  # With more, a sweep costs well over the two products of backpropagation.
+_ACTIVATION_WORK = 40  # An activation costs about as much as this many multiply-adds.
+_WIDEST_SWEEP = 2**25  # Numbers that one pattern's sweep may hold.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,20 +30,26 @@ class Layered(BuiltIn):
     sizes: tuple[int, ...]
     activation: Activation
     output: Activation
+    initialiser: Initialiser | None = None
     ndim = 1
 
     def init(self, key: Array) -> list[Layer]:
-        """Draw weights from N(0, 1 / fan-in), with zero biases."""
+        """Draw the weights, with zero biases."""
         key = noise.as_key(key)
         return [
-            random_layer(noise.derive(key, index), *shape)
-            for index, shape in enumerate(itertools.pairwise(self.sizes))
+            random_layer(noise.derive(key, index), inputs, neurons, self.initialiser)
+            for index, (inputs, neurons) in enumerate(itertools.pairwise(self.sizes))
         ]
 
     @property
-    def pattern_shape(self) -> tuple[int, ...]:
-        """A value for each input."""
-        return self.sizes[:1]
+    def inputs(self) -> int:  # type: ignore[override]
+        """The width of a pattern."""
+        return self.sizes[0]
+
+    @property
+    def first_input_row(self) -> int:
+        """All of the first layer's weights multiply the input."""
+        return 0
 
     @property
     def suits_neuron_search(self) -> bool:
@@ -82,27 +85,45 @@ class Layered(BuiltIn):
         hidden = site < len(self.sizes) - 2
         return hidden and self.activation.is_elementwise(self._site(site))
 
-    def changes(self, trace: Trace, site: int, step: Array) -> Array:
-        """How the activity of each neuron of a hidden layer answers a step of its own."""
-        here = trace.pre_activations[site]
-        return self.activation.activity(here + step) - self.activation.activity(here)
+    def sweep_work(self, site: int, neurons: int, stepped: bool) -> float:
+        """With the shortcut, a trial skips the next layer's product."""
 
-    def score_each(
-        self, params: list[Layer], trace: Trace, site: int, changes: Array, score: Function
-    ) -> Array:
-        """The ``score`` of the output when each activity of a hidden layer in turn is changed.
+        def work(first: int) -> int:
+            widths = self.sizes[first + 1 :]
+            pairs = zip(widths, (*widths[1:], 0), strict=True)
+            return sum(n * (m + _ACTIVATION_WORK) for n, m in pairs)
 
-        One neuron changes the next layer by a multiple of its own row of weights, so the whole
-        sweep of that layer costs no more than one matrix product.
-        """
-        following = trace.pre_activations[site + 1]
+        if not self.has_shortcut(site) or neurons * max(self.sizes[site + 2 :]) > _WIDEST_SWEEP:
+            return neurons
+        return neurons * work(site + 1) / work(site)
 
-        def respond(change: Array, row: Array) -> Array:
-            return score(self._onward(params, site + 1, following + change * row, Tap()))
+    def trial_loss(self, loss: Function) -> Function:
+        """A few outputs are best kept as separate scalars."""
+        return scalarised(loss)
 
-        # The barrier makes XLA really transpose, so that the loop over neurons reads in order.
-        columns = jax.lax.optimization_barrier(params[site + 1]["w"].astype(changes.dtype).T)
-        return jax.vmap(scalarised(respond), (0, 1))(changes, columns)
+    def trial_width(self, site: int) -> int:
+        """The widest layer that a trial runs."""
+        return max(self.sizes[site + 1 + self.has_shortcut(site) :])
+
+    def shortcut(self, params: list[Layer], trace: Trace, site: int) -> Shortcut | None:
+        """One neuron changes the next layer by a multiple of its own row of weights, so the whole
+        sweep of a hidden layer costs no more than one matrix product."""
+        if not self.has_shortcut(site):
+            return None
+        here, following = trace.pre_activations[site : site + 2]
+
+        def changes(step: Array) -> Array:
+            return self.activation.activity(here + step) - self.activation.activity(here)
+
+        def score_each(changes: Array, score: Function) -> Array:
+            def respond(change: Array, row: Array) -> Array:
+                return score(self._onward(params, site + 1, following + change * row, Tap()))
+
+            # The barrier makes XLA really transpose, so that the loop over neurons reads in order.
+            columns = jax.lax.optimization_barrier(params[site + 1]["w"].astype(changes.dtype).T)
+            return jax.vmap(scalarised(respond), (0, 1))(changes, columns)
+
+        return Shortcut(changes, score_each)
 
     def layer_inputs(self, pattern: Pattern, trace: Trace) -> list[Array]:
         """The pattern, then each hidden layer's activity."""
@@ -131,6 +152,8 @@ def mlp(
     sizes: Sequence[int],
     activation: Function = activations.tanh,
     output: Function = activations.identity,
+    *,
+    initialiser: Initialiser | None = None,
 ) -> Layered:
     """A layered network with a bias in every layer.
 
@@ -140,6 +163,8 @@ def mlp(
         sizes: The number of inputs, of neurons in each hidden layer, and of outputs.
         activation: Any function of a hidden layer's vector of pre-activations.
         output: The same for the last layer.
+        initialiser: Draws each layer's weights, as ``jax.nn.initializers.he_normal()`` does. By
+            default they come from N(0, 1 / fan-in). Biases start at zero.
 
     >>> net = ja.mlp([4, 8, 3], activation=ja.sign)
     >>> net.apply(net.init(jax.random.key(0)), jnp.ones((5, 4))).shape
@@ -151,4 +176,5 @@ def mlp(
         tuple(whole_number(size, "each of sizes") for size in sizes),
         activations.activation(activation),
         activations.activation(output),
+        check_initialiser(initialiser),
     )

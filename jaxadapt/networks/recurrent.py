@@ -11,14 +11,15 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxadapt import noise
+from jaxadapt.arguments import whole_number
 from jaxadapt.networks import activations
 from jaxadapt.networks.activations import Activation, Function
-from jaxadapt.networks.base import BuiltIn, Layer, Pattern, Trace, affine, whole_number
-from jaxadapt.networks.layered import random_layer
+from jaxadapt.networks.base import Layer, Pattern, Trace
+from jaxadapt.networks.built_in import BuiltIn, Initialiser, affine, check_initialiser, random_layer
 from jaxadapt.networks.taps import Tap
 from jaxadapt.trees import Tree
 
-# A held pattern has few ticks in which to mix; a sequence must forget rather than ring.
+# A held pattern has few ticks in which to mix. On a sequence, a gain below 1 lets old inputs fade.
 _HELD_GAIN, _SEQUENCE_GAIN = 1.5, 0.9
 # With no bias, a tanh network is an odd function, and starts blind to any even part of the target.
 _BIAS = 0.35
@@ -50,6 +51,8 @@ class Recurrent(BuiltIn):
     warm_up: int = dataclasses.field()  # With no default, though the base class has one.
     external: tuple[int, ...] | None
     readout: bool
+    initialiser: Initialiser | None = None
+    recurrent = True
 
     @property
     def sequential(self) -> bool:  # type: ignore[override]
@@ -79,11 +82,16 @@ class Recurrent(BuiltIn):
     def init(self, key: Array) -> list[Layer]:
         """Draw first weights, in which the neurons form delay lines or rotate their activity."""
         first, second = (noise.derive(noise.as_key(key), index) for index in range(2))
+        readout = [
+            random_layer(second, self.neurons, self.outputs, self.initialiser)
+        ] * self.readout
+        if self.initialiser is not None:
+            rows = self.neurons + self.inputs * (self.external is None)
+            return [random_layer(first, rows, self.neurons, self.initialiser), *readout]
         weighted = self.external is None and self.readout
         lines = self.sequential and weighted and self.neurons >= _SHORTEST_LINE * self.inputs
         weights, spread = self._delay_lines() if lines else self._rotation(noise.derive(first, 0))
         bias = spread * noise.normal(noise.derive(first, 1), (self.neurons,), float)
-        readout = [random_layer(second, self.neurons, self.outputs)] if self.readout else []
         return [{"w": weights, "b": bias}, *readout]
 
     def _delay_lines(self) -> tuple[Array, float]:
@@ -100,11 +108,6 @@ class Recurrent(BuiltIn):
         if self.external is None:
             blocks.append(random_layer(second, self.inputs, self.neurons)["w"])
         return jnp.concatenate(blocks), _BIAS
-
-    @property
-    def pattern_shape(self) -> tuple[int, ...]:
-        """A value for each input, at one tick."""
-        return (1, self.inputs) if self.sequential else (self.inputs,)
 
     def _start(self, pattern: Pattern) -> Array:
         at_rest = jnp.zeros(self.neurons, pattern.x.dtype)
@@ -204,6 +207,7 @@ def recurrent(
     warm_up: int = 0,
     external: Sequence[int] | None = None,
     readout: bool = True,
+    initialiser: Initialiser | None = None,
 ) -> Recurrent:
     """A network in which every neuron feeds every neuron, starting from rest.
 
@@ -221,6 +225,7 @@ def recurrent(
         external: For each input, the neuron that it goes to unweighted, as in the 1999 paper.
         readout: Whether a linear layer reads the neurons. If not, the outputs are the activities of
             the last ``outputs`` neurons, as in the paper.
+        initialiser: As in `mlp`. By default the neurons start as delay lines or as a rotation.
 
     >>> net = ja.recurrent(2, 16, 1)
     >>> net.apply(net.init(jax.random.key(0)), jnp.ones((5, 30, 2))).shape
@@ -242,4 +247,5 @@ def recurrent(
         whole_number(warm_up, "warm_up", 0),
         external,
         bool(readout),
+        check_initialiser(initialiser),
     )

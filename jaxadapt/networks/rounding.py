@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxadapt.networks.base import whole_number
+from jaxadapt.arguments import whole_number
 from jaxadapt.trees import is_floating
 
 

@@ -17,13 +17,14 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn
 
-from jaxadapt.engines.interpreter import ELEMENTWISE, bind, split_scan, types, walk
+from jaxadapt.engines.jaxpr import dataflow, snapshot
+from jaxadapt.engines.jaxpr.interpreter import bind, equations, split_scan, types, walk
+from jaxadapt.engines.jaxpr.primitives import ELEMENTWISE, FLAT, OPAQUE, PRODUCTS
 from jaxadapt.pieces import primitive, probes
-from jaxadapt.tracing import dataflow, snapshot
 from jaxadapt.trees import is_floating, is_traced
 
 _MARK = "jaxadapt.tap"
-_ENDS = {"dot_general", "conv_general_dilated", "stop_gradient", "is_finite"}
+_ENDS = PRODUCTS | {"stop_gradient", "is_finite"}
 _clock = itertools.count()
 
 
@@ -75,9 +76,7 @@ def _evaluate(equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:
     name, hanging = equation.primitive.name, [x for x in operands if x.tap is not None]
     if _is_mark(equation):
         return [_tapped(_array(operands[0]))]
-    if name == "scan" and (
-        hanging or any(map(_is_mark, snapshot.equations(equation.params["jaxpr"])))
-    ):
+    if name == "scan" and (hanging or any(map(_is_mark, equations(equation.params["jaxpr"])))):
         return _scan(equation, operands)
     unfinished = [x for x in hanging if x.array is None and not x.is_floating]
     if not unfinished and (not hanging or name in _ENDS):
@@ -86,14 +85,12 @@ def _evaluate(equation: JaxprEqn, operands: list[_Value]) -> list[_Value]:
             return list(map(_Value, arrays))
         return [_Value(z, None, True, equation, operands, n) for n, z in enumerate(arrays)]
     tap = unfinished[0].tap if unfinished else max(x.tap or 0 for x in hanging)
-    breaks = name in dataflow.FLAT | dataflow.OPAQUE or not all(
-        map(is_floating, types(equation.outvars))
-    )
-    arrays = (
-        [None] * len(equation.outvars)
-        if unfinished or breaks
-        else bind(equation, *map(_array, operands))
-    )
+    breaks = name in FLAT | OPAQUE or not all(map(is_floating, types(equation.outvars)))
+    if unfinished or breaks:
+        return [
+            _Value(None, tap, False, equation, operands, n) for n in range(len(equation.outvars))
+        ]
+    arrays = bind(equation, *map(_array, operands))
     return [_Value(z, tap, False, equation, operands, n) for n, z in enumerate(arrays)]
 
 

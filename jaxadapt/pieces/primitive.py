@@ -17,9 +17,9 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jaxadapt import noise
+from jaxadapt.engines.jaxpr import dataflow, snapshot
+from jaxadapt.engines.jaxpr.snapshot import Code
 from jaxadapt.pieces import probes, trials
-from jaxadapt.tracing import dataflow, snapshot
-from jaxadapt.tracing.snapshot import Code
 from jaxadapt.trees import Tree, is_floating, working_dtype
 
 searched_p = Primitive("searched")
@@ -104,7 +104,7 @@ def _jvp(
     parts = [_by_search(code, settings, n, list(operands), here, tangents[n]) for n in hard]
     if smooth:
         f = _of_operands(code, operands, smooth)
-        parts.append(jax.jvp(f, *([each[n] for n in smooth] for each in (operands, tangents)))[1])
+        parts.append(jax.jvp(f, [operands[n] for n in smooth], [tangents[n] for n in smooth])[1])
     totals = {n: functools.reduce(jnp.add, terms) for n, *terms in zip(floating, *parts) if terms}  # noqa: B905
     return results, [
         totals.get(n, ad.Zero(jax.typeof(result).to_tangent_aval()))

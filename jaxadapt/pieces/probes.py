@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array
 from jax.extend.core import jaxpr_as_fun, take_current_trace
 
-from jaxadapt.tracing import dataflow
-from jaxadapt.tracing.snapshot import Code
+from jaxadapt.engines.jaxpr import dataflow
+from jaxadapt.engines.jaxpr.snapshot import Code
 from jaxadapt.trees import is_floating, is_traced
 
 _SCALES = (1.0, 100.0, 0.01)  # Of the made-up inputs, since the piece's units are unknown.
@@ -85,7 +85,7 @@ def _mixes(code: Code, f: Callable, lead: int) -> bool:
             kept = random.permutation(blocks) < blocks / 2
             first = run(x)[kept]
             change = abs(run(np.where(kept[:, None], x, 3 * other))[kept] - first)
-            moved, changed = moved + change.sum(), changed + np.count_nonzero(change)
+            moved, changed = moved + change.sum(), changed + int(np.count_nonzero(change))
             repeated += abs(run(x)[kept] - first).sum() if code.callbacks else 0
     return bool(moved > 3 * repeated and changed >= (_SURE if code.callbacks else 1))
 

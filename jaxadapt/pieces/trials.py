@@ -11,13 +11,14 @@ matter. A trial that is not finite is replaced by x itself, and so tells nothing
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxadapt import chunks, noise
+from jaxadapt import noise
+from jaxadapt.engines import memory
 from jaxadapt.trees import working_dtype
 
 Function = Callable[[Array], list[Array]]
@@ -207,10 +208,10 @@ def block_slopes(
             told = jnp.isfinite(sides)
             return jnp.where(told, sides, 0).sum(0) / jnp.maximum(told.astype(dtype).sum(0), 1)
 
-        at_once = max(1, min(groups * order, chunks.budget() // footprint))
+        at_once = max(1, min(groups * order, memory.budget() // footprint))
         along = lax.map(pair, jnp.arange(groups * order, dtype=np.int32), batch_size=at_once)
         along = jnp.einsum("gr...,rc->...gc", along.reshape(groups, order, *shape[:-1]), rows)
         return total + along[..., group, column] / (order * len(rungs) * steps), None
 
-    ladder = np.arange(len(rungs), dtype=np.int32), np.array(rungs, dtype)
+    ladder: Any = np.arange(len(rungs), dtype=np.int32), np.array(rungs, dtype)
     return lax.scan(one_pass, jnp.zeros(shape, dtype), ladder)[0].reshape(x.shape).astype(x.dtype)

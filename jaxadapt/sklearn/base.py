@@ -10,11 +10,11 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state, check_scalar
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxadapt.methods.base import choice
-from jaxadapt.networks.base import whole_number
+from jaxadapt.arguments import choice, whole_number
 from jaxadapt.sklearn import learner
 from jaxadapt.sklearn.learner import ACTIVATIONS, METHODS, Progress, Rates, Recipe
-from jaxadapt.sklearn.table import Scaling, Table
+from jaxadapt.sklearn.table import Table, scaling_of, standardised
+from jaxadapt.tasks.scaling import Scaling
 
 _BATCH, _LARGE_BATCH, _TRIAL_BATCH = 32, 128, 1024
 _MANY_ROWS = 4096
@@ -95,10 +95,10 @@ class Estimator(BaseEstimator, abc.ABC):
         random, held_out = self._generator(), None
         if self.early_stopping:
             table, held_out = table.split(random, self.validation_fraction)
-        recipe, scaling = self._recipe(table), Scaling.of(table)
-        rows = scaling.standardise(table, recipe.sizes[0])
+        recipe, scaling = self._recipe(table), scaling_of(table)
+        rows = standardised(table, scaling, recipe.sizes[0])
         if held_out is not None:
-            held_out = scaling.standardise(held_out, recipe.sizes[0])
+            held_out = standardised(held_out, scaling, recipe.sizes[0])
         attempts = (
             self._attempt(recipe, rows, held_out, own) for own in random.spawn(int(self.restarts))
         )
@@ -113,7 +113,7 @@ class Estimator(BaseEstimator, abc.ABC):
         """Train from fresh weights until the loss, or the validation score, stops improving."""
         fewest = _FEWEST_TRIALS if self.method == "weight_search" else _FEWEST_STEPS
         steps, rates = max(-(-rows.size // recipe.batch_size), fewest), self._rates(rows.size)
-        progress = kept = learner.begin(recipe, rates, self.n_features_in_, random)
+        progress = kept = learner.begin(recipe, rates, random)
         losses: list[float] = []
         scores: list[float] = []
         best, milestone, idle = -np.inf, -np.inf, 0
@@ -121,7 +121,9 @@ class Estimator(BaseEstimator, abc.ABC):
             progress, loss = learner.advance(recipe, rates, progress, rows, steps, random)
             losses.append(loss)
             if held_out is not None:
-                outputs = learner.forward(*learner.layers(progress), recipe.activation, held_out.x)
+                outputs = learner.forward(
+                    *learner.layers(recipe, progress), recipe.activation, held_out.x
+                )
                 scores.append(self._score(outputs, held_out))
             merit = scores[-1] if scores else -loss
             if merit >= best or held_out is None:
@@ -140,13 +142,13 @@ class Estimator(BaseEstimator, abc.ABC):
         if course.first_rows is not None:
             seen = course.first_rows.join(table)
             too_few = seen.size < _ROWS_FOR_SCALING
-            course = course._replace(scaling=Scaling.of(seen), first_rows=seen if too_few else None)
+            course = course._replace(scaling=scaling_of(seen), first_rows=seen if too_few else None)
         recipe, count = course.recipe, course.rows + table.size
         progress, loss = learner.advance(
             recipe,
             self._rates(count),
             course.progress,
-            course.scaling.standardise(table, recipe.sizes[0]),
+            standardised(table, course.scaling, recipe.sizes[0]),
             -(-table.size // recipe.batch_size),
             course.random,
         )
@@ -156,8 +158,8 @@ class Estimator(BaseEstimator, abc.ABC):
 
     def _begun(self, table: Table) -> Course:
         recipe, random = self._recipe(table), self._generator()
-        progress = learner.begin(recipe, self._rates(table.size), self.n_features_in_, random)
-        return Course(recipe, Scaling.of(table), progress, random, 0, table.take(np.arange(0)))
+        progress = learner.begin(recipe, self._rates(table.size), random)
+        return Course(recipe, scaling_of(table), progress, random, 0, table.take(np.arange(0)))
 
     def _continued(self, table: Table) -> Course:
         old, recipe = self._course.recipe, self._recipe(table)
@@ -170,7 +172,9 @@ class Estimator(BaseEstimator, abc.ABC):
 
     def _keep(self, course: Course, losses: list[float]) -> Self:
         self._course: Course = course._replace(progress=jax.tree.map(np.array, course.progress))
-        self.coefs_, self.intercepts_ = course.scaling.fold(*learner.layers(self._course.progress))
+        self.coefs_, self.intercepts_ = learner.layers(
+            course.recipe, self._course.progress, course.scaling
+        )
         self.method_ = course.recipe.method
         self.loss_curve_: list[float] = losses
         self.loss_, self.n_iter_ = losses[-1], len(losses)

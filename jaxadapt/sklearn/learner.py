@@ -5,7 +5,6 @@ program serves every fold and every point of a grid, and `fit` and `partial_fit`
 """
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,17 +15,19 @@ import optax
 from jax import Array
 from scipy.special import expit
 
-from jaxadapt import losses
+from jaxadapt import noise
 from jaxadapt.methods import default
 from jaxadapt.methods.backprop import backprop
 from jaxadapt.methods.hybrid import hybrid
-from jaxadapt.methods.neuron_search import neuron_search
-from jaxadapt.methods.weight_search import weight_search
-from jaxadapt.networks import activations
-from jaxadapt.networks.layered import mlp
-from jaxadapt.running.online import Online, State, online
+from jaxadapt.methods.neurons.search import neuron_search
+from jaxadapt.methods.weights.search import weight_search
+from jaxadapt.networks import activations, losses
+from jaxadapt.networks.layered import Layered, mlp
+from jaxadapt.online import online
+from jaxadapt.search.stream import Online, OnlineState
 from jaxadapt.sklearn.penalty import Penalised
 from jaxadapt.sklearn.table import Arrays, Table
+from jaxadapt.tasks.scaling import Scaling
 
 _WIDTH_STEP = 16
 _MOST_STEPS_IN_A_CALL = 32
@@ -88,7 +89,7 @@ class Rates(NamedTuple):
 class Progress(NamedTuple):
     """A learner's state, and the running average of its weights, which is what predicts."""
 
-    state: State
+    state: OnlineState
     average: list[dict]
 
 
@@ -107,6 +108,15 @@ def chosen_method(sizes: tuple[int, ...], activation: str) -> str:
     return default.candidates(mlp(sizes, ACTIVATIONS[activation].traced))[0].name
 
 
+def _glorot(key: Array, shape: tuple[int, int], dtype: Any) -> Array:
+    """The initialiser of scikit-learn's networks, in float32 whatever JAX's default."""
+    return np.float32(np.sqrt(6 / sum(shape))) * noise.uniform(key, shape, np.float32)
+
+
+def _network(recipe: Recipe) -> Layered:
+    return mlp(recipe.sizes, ACTIVATIONS[recipe.activation].traced, initialiser=_glorot)
+
+
 def _learner(recipe: Recipe, rates: Rates) -> Online:
     def adam(rate: Array) -> optax.GradientTransformation:
         decay = rates.decay / (1 + rate * rates.decay)  # The implicit step never overshoots zero.
@@ -114,7 +124,7 @@ def _learner(recipe: Recipe, rates: Rates) -> Online:
         # Adam's usual memory of 1,000 steps is longer than most fits.
         return optax.adamw(rate, b2=0.99, weight_decay=decay, mask=weights_only)
 
-    net, loss = mlp(recipe.sizes, ACTIVATIONS[recipe.activation].traced), LOSSES[recipe.loss]
+    net, loss = _network(recipe), LOSSES[recipe.loss]
     if recipe.method == "weight_search":
         # A step does not see the weights' size, so a penalty would shrink them without end.
         strength = _PENALTY * rates.decay * float(is_smooth(recipe.activation, recipe.loss))
@@ -123,19 +133,14 @@ def _learner(recipe: Recipe, rates: Rates) -> Online:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _begin(recipe: Recipe, rates: Rates, seed: Array, layers: list[dict]) -> Progress:
-    return Progress(_learner(recipe, rates).init(jax.random.key(seed), layers), layers)
+def _begin(recipe: Recipe, rates: Rates, seed: Array) -> Progress:
+    state = _learner(recipe, rates).init(jax.random.key(seed))
+    return Progress(state, state.params)
 
 
-def begin(recipe: Recipe, rates: Rates, features: int, random: np.random.Generator) -> Progress:
-    """Draw the first weights. Only the real ``features`` count in the first layer's fan-in."""
-    layers = []
-    for index, (inputs, neurons) in enumerate(itertools.pairwise(recipe.sizes)):
-        fan_in = inputs if index else features
-        limit = np.sqrt(6 / (fan_in + neurons))
-        both = random.uniform(-limit, limit, (inputs + 1, neurons)).astype(np.float32)
-        layers.append({"w": both[1:], "b": both[0]})
-    return _begin(recipe, rates, random.integers(2**32, dtype=np.uint32), layers)
+def begin(recipe: Recipe, rates: Rates, random: np.random.Generator) -> Progress:
+    """Draw the first weights."""
+    return _begin(recipe, rates, random.integers(2**32, dtype=np.uint32))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -187,10 +192,15 @@ def advance(
     return progress, loss / steps
 
 
-def layers(progress: Progress) -> tuple[Arrays, Arrays]:
-    """The averaged weights and biases, in float64."""
-    weights, biases = ([np.array(one[name], float) for one in progress.average] for name in "wb")
-    return weights, biases
+def layers(
+    recipe: Recipe, progress: Progress, scaling: Scaling | None = None
+) -> tuple[Arrays, Arrays]:
+    """The averaged weights and biases in float64; with a ``scaling``, for raw and unpadded data."""
+    params = jax.tree.map(lambda leaf: np.array(leaf, float), progress.average)
+    if scaling is not None and scaling.x is not None:
+        params[0]["w"] = params[0]["w"][: len(scaling.x.shift)]
+        params = scaling.fold(_network(recipe), params)
+    return [layer["w"] for layer in params], [layer["b"] for layer in params]
 
 
 def forward(weights: Arrays, biases: Arrays, activation: str, x: np.ndarray) -> np.ndarray:

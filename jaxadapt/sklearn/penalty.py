@@ -1,21 +1,18 @@
 """Weight decay for a method that has no optimizer to apply it."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxadapt.methods.base import Info, Method, Problem
-from jaxadapt.trees import record
+from jaxadapt.core import Info, Method, Problem
 
 
-@record
 class Penalised(Method):
     """A search of ``loss + strength * sum(weights ** 2)`` on a layered network."""
 
     search: Method
     strength: Array
-    monotone: ClassVar[bool] = True
 
     def _penalised(self, problem: Problem) -> Problem:
         def loss(point: Array) -> Array:
@@ -31,3 +28,7 @@ class Penalised(Method):
     def step(self, key: Array, state: Any, problem: Problem) -> tuple[Any, Info]:
         """The search's own step."""
         return self.search.step(key, state, self._penalised(problem))
+
+    def answer(self, state: Any) -> Array:
+        """The search's own answer."""
+        return self.search.answer(state)

@@ -1,8 +1,10 @@
 """Weighted rows in float64: their standardisation, their splits and their batches."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from jaxadapt.tasks.scaling import Affine, Scaling, affine, measure
 
 Arrays = list[np.ndarray]
 
@@ -59,56 +61,24 @@ class Table(NamedTuple):
         return self.take(~held), self.take(held)
 
 
-class Units(NamedTuple):
-    """``standardised = (raw - mean) / scale``, for each column."""
-
-    mean: np.ndarray
-    scale: np.ndarray
-
-    @classmethod
-    def of(cls, values: np.ndarray, weights: np.ndarray) -> "Units":
-        """The weighted means and deviations. A constant column is scaled by its size, or by 1."""
-        shares, size = weights / weights.sum(), abs(values).max(0)
-        size[size == 0] = 1
-        offsets = values / size  # So that no square overflows or vanishes.
-        first = offsets[0].copy()
-        offsets -= first  # So that a constant column is exactly zero.
-        mean = shares @ offsets
-        offsets -= mean
-        deviation = np.sqrt(shares @ np.square(offsets, out=offsets))
-        varies = deviation > 4 * np.finfo(float).eps
-        return cls((first + mean) * size, np.where(varies, deviation, 1) * size)
-
-    def standardise(self, raw: np.ndarray) -> np.ndarray:
-        """Raw values in these units."""
-        return (raw - self.mean) / self.scale
-
-
-class Scaling(NamedTuple):
+def scaling_of(table: Table) -> Scaling:
     """The units of the features, and of the targets unless they are labels."""
+    weights = table.weights / table.weights.mean()
+    x, y = (
+        None if values.ndim == 1 else affine(measure(values, weights), always=True)
+        for values in (table.x, table.y)
+    )
+    return Scaling(x, y)
 
-    x: Units
-    y: Units | None
 
-    @classmethod
-    def of(cls, table: Table) -> "Scaling":
-        """Measure a table."""
-        y = None if table.has_labels else Units.of(table.y, table.weights)
-        return cls(Units.of(table.x, table.weights), y)
+def standardised(table: Table, scaling: Any, width: int) -> Table:
+    """The table as the network reads it: in float32, with zero columns up to ``width``."""
+    x = np.zeros((table.size, width), np.float32)
+    x[:, : table.x.shape[1]] = scaling.x.standardise(table.x)
+    if scaling.y is None:
+        return Table(x, table.y.astype(np.int32), table.weights)
+    return Table(x, scaling.y.standardise(table.y).astype(np.float32), table.weights)
 
-    def standardise(self, table: Table, width: int) -> Table:
-        """The table as the network reads it: in float32, with zero columns up to ``width``."""
-        x = np.zeros((table.size, width), np.float32)
-        x[:, : table.x.shape[1]] = self.x.standardise(table.x)
-        if self.y is None:
-            return Table(x, table.y.astype(np.int32), table.weights)
-        return Table(x, self.y.standardise(table.y).astype(np.float32), table.weights)
 
-    def fold(self, weights: Arrays, biases: Arrays) -> tuple[Arrays, Arrays]:
-        """The weights and the biases of the same network for raw data."""
-        weights = [weights[0][: len(self.x.mean)] / self.x.scale[:, None], *weights[1:]]
-        biases = [biases[0] - self.x.mean @ weights[0], *biases[1:]]
-        if self.y is not None:
-            weights[-1] = weights[-1] * self.y.scale
-            biases[-1] = biases[-1] * self.y.scale + self.y.mean
-        return weights, biases
+Units = Affine
+"""The name under which estimators that were pickled by 0.1.0 hold their scaling."""

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxadapt import storage
-from jaxadapt.running.result import Result
-from jaxadapt.running.status import Status
+from jaxadapt.search.result import Result
+from jaxadapt.search.status import Status
 from jaxadapt.studies import statistics
 from jaxadapt.studies.grid import Settings
 from jaxadapt.studies.statistics import Estimate

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxadapt.methods.base import Method
+from jaxadapt.core import Method
 
 MAX_CELLS = 100_000
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxadapt import plots, storage
-from jaxadapt.methods.base import choice
-from jaxadapt.running.result import Result
-from jaxadapt.running.status import Status
-from jaxadapt.studies import statistics
+from jaxadapt import storage
+from jaxadapt.arguments import choice
+from jaxadapt.search.result import Result
+from jaxadapt.search.status import Status
+from jaxadapt.studies import plots, statistics
 from jaxadapt.studies.cell import Cell, label
 from jaxadapt.studies.statistics import Estimate
 from jaxadapt.studies.tables import Summary, Verdict, table

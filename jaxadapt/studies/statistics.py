@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxadapt.proportions import tail, wilson
+from jaxadapt.studies.proportions import tail, wilson
 
 _RESAMPLES = 2000
 _GROUPS = 64

@@ -1,6 +1,5 @@
 """`study`: many seeds of many methods, on one run axis for each structure of method."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -10,17 +9,20 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxadapt.methods.base import Method
-from jaxadapt.networks.base import whole_number
-from jaxadapt.running import driver
-from jaxadapt.running.checkpoints import Checkpoint
-from jaxadapt.running.fit import fit
-from jaxadapt.running.minimize import minimize
-from jaxadapt.running.options import MAX_RESTARTS, Metrics, Path, Seeds
-from jaxadapt.running.result import Result
+from jaxadapt.arguments import whole_number
+from jaxadapt.core import Method, Task
+from jaxadapt.engines.compiler import full_precision
+from jaxadapt.fit import fit
+from jaxadapt.minimize import minimize
+from jaxadapt.runtime import driver, eager
+from jaxadapt.runtime.checkpoints import Checkpoint
+from jaxadapt.runtime.options import MAX_RESTARTS, Metrics, Options, Path, check_options
+from jaxadapt.search.result import Result
 from jaxadapt.studies.cell import Cell, label
 from jaxadapt.studies.grid import Grid, Settings
 from jaxadapt.studies.outcome import Study
+from jaxadapt.tasks.objective import objective
+from jaxadapt.tasks.supervised import supervised
 from jaxadapt.trees import Tree, is_array, is_traced
 
 _COLUMNS = ("cell", "method", "seed", "loss", "status", "evaluations")
@@ -39,13 +41,14 @@ class Entry(NamedTuple):
 
 def study(
     key: Array,
-    task: functools.partial,
+    task: Task | functools.partial,
     methods: Mapping[str, Method | Grid],
     *,
     seeds: int | Sequence[int],
     metrics: Metrics | None = None,
     checkpoint: Path | None = None,
     progress: bool | None = None,
+    **options: Any,
 ) -> Study:
     """Run each method on the same seeds.
 
@@ -54,13 +57,15 @@ def study(
 
     Args:
         key: A JAX key.
-        task: A ``functools.partial`` of `fit` or `minimize`, with its arguments as keywords. Give
-            it a ``target`` to get success rates.
+        task: From `objective` or `supervised`; or a ``functools.partial`` of `fit` or `minimize`,
+            with its arguments as keywords.
         methods: Names, each with a method or a `grid`.
         seeds: How many, or their numbers.
         metrics: Names and functions of the parameters, besides any that the task has.
         checkpoint: One file for the whole study, to save to and to resume from.
         progress: Whether to show a bar for each structure of method; see `minimize`.
+        **options: ``steps`` and the other options of `minimize`, unless a partial has them. Give a
+            ``target`` to get success rates.
 
     >>> from functools import partial
     >>> task = partial(ja.minimize, objective=jnp.linalg.norm, start=jnp.ones(3), steps=300)
@@ -68,8 +73,8 @@ def study(
     >>> ja.study(jax.random.key(0), task, methods, seeds=16).summary()[0]["cell"]
     'fixed (step_size=0.1)'
     """
-    given = _keywords(task, metrics, checkpoint=checkpoint, progress=progress)
-    if is_traced((key, list(given.values()))):
+    given = _keywords(task, metrics, checkpoint=checkpoint, progress=progress, **options)
+    if is_traced((key, task, list(given.values()))):
         raise TypeError("study cannot run under jit or vmap; call it from plain Python")
     entries = _entries(methods)
     _check_columns(entries, given["metrics"])
@@ -82,48 +87,63 @@ def study(
     if file is not None and len(file.runs) > len(groups):
         raise file.refuse("belongs to a study with other methods")
 
-    def run(place: int, group: list[Entry], kind: type[Seeds]) -> Result:
-        return task.func(
-            kind(key, np.tile(numbers, len(group))),
-            method=_stack([entry.method for entry in group], len(numbers)),
-            restarts=len(group) * len(numbers),
-            checkpoint=file and file.at(place),
-            **given,
+    shared = {name: given.pop(name) for name in Options._fields if name in given}
+
+    @functools.cache
+    def built(standardise: bool) -> Any:
+        if isinstance(task, Task):
+            return task
+        return (
+            supervised(**given, standardise=standardise) if task.func is fit else objective(**given)
         )
 
     # A method that does not suit the task is refused now, not after the others have run.
-    for place, group in list(enumerate(groups.values()))[1:]:
-        with contextlib.suppress(driver.Accepted):
-            run(place, group, driver.Rehearsal)
-    cells: dict[str, Cell] = {}
+    plans = []
     for place, group in enumerate(groups.values()):
-        cells |= _cells(group, run(place, group, Seeds), given)
-    target = None if given.get("target") is None else float(given["target"])
+        restarts = len(group) * len(numbers)
+        checked = check_options(**shared, restarts=restarts, checkpoint=file and file.at(place))
+        method = _stack([entry.method for entry in group], len(numbers))
+        tiled = np.tile(numbers, len(group))
+        plans.append(driver.plan(key, built(method.standardises), method, checked, seeds=tiled))
+        if place:
+            eager.recall(plans[-1])
+    cells: dict[str, Cell] = {}
+    for group, plan in zip(groups.values(), plans, strict=True):
+        cells |= _cells(group, driver.run(plan), shared)
+    target = None if shared.get("target") is None else float(shared["target"])
     return Study([cells[entry.label] for entry in entries], numbers, target)
 
 
 def _keywords(task: Any, metrics: Any, **options: Any) -> dict[str, Any]:
     """The task's arguments, joined with those given to the study."""
-    if not isinstance(task, functools.partial) or task.func not in (fit, minimize):
-        raise TypeError(f"task must be a partial of ja.fit or ja.minimize, such as {_EXAMPLE}")
-    if task.args:
+    is_partial = isinstance(task, functools.partial) and task.func in (fit, minimize)
+    if not is_partial and not isinstance(task, Task):
+        raise TypeError(
+            "task must come from ja.objective or ja.supervised, or be a partial of ja.fit or "
+            f"ja.minimize, such as {_EXAMPLE}"
+        )
+    if is_partial and task.args:
         raise TypeError(
             f"task has positional arguments, which would take the key's place. Name them all, as "
             f"in {_EXAMPLE}"
         )
-    given = dict(task.keywords)
-    for name, argument in _SET_BY_STUDY.items():
-        if name in given:
-            raise TypeError(f"task must not set {name}: the study sets it, from {argument}")
-    try:
-        inspect.signature(task.func).bind(None, **given)
-    except TypeError as error:
-        raise TypeError(f"task does not fit ja.{task.func.__name__}: {error}") from None
+    given = dict(task.keywords) if is_partial else {}
     for name, value in options.items():
         if value is not None:
             if given.get(name) is not None:
                 raise TypeError(f"{name} is given to both the task and the study; give it once")
             given[name] = value
+    for name, argument in _SET_BY_STUDY.items():
+        if name in given:
+            raise TypeError(f"task must not set {name}: the study sets it, from {argument}")
+    try:
+        if is_partial:
+            inspect.signature(task.func).bind(None, **given)
+        else:
+            inspect.signature(check_options).bind(**given)
+    except TypeError as error:
+        name = task.func.__name__ if is_partial else "study"
+        raise TypeError(f"task does not fit ja.{name}: {error}") from None
     both = [part for part in (given.get("metrics"), metrics) if part is not None]
     if not all(isinstance(part, Mapping) for part in both):
         raise TypeError("metrics must map names to functions of the parameters")
@@ -218,7 +238,7 @@ def _on_host(leaf: Any) -> Any:
     return np.asarray(leaf) if plain else leaf
 
 
-@driver.full_precision()
+@full_precision()
 def _score(metric: Callable[[Tree], Any], params: Tree) -> Array:
     leaves, structure = jax.tree.flatten(params)
 

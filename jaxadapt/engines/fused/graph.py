@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxadapt.engines.interpreter import is_key
+from jaxadapt.engines.jaxpr.interpreter import is_key
 
 
 class Scope(NamedTuple):
@@ -130,7 +130,7 @@ def cast(x: Any, dtype: Any) -> Array:
     return lax.convert_element_type(x, dtype)
 
 
-def words(x: Any) -> Any:
+def key_data(x: Any) -> Any:
     """An array with any keys spelt out as words, on a further axis."""
     return jax.random.key_data(x) if is_key(x) else x
 
@@ -147,7 +147,7 @@ class Shared:
         """Its nodes: numbers in the kernel's code if they are known, otherwise reads of memory."""
         if self.known:
             with jax.ensure_compile_time_eval():
-                numbers = np.asarray(words(self.array))
+                numbers = np.asarray(key_data(self.array))
             return pack(map(constant, numbers.flat), numbers.shape)
         return self._read(constant(np.int32(0)), word_type(self.array).shape)
 

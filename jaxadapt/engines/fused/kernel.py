@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas
 
-from jaxadapt.engines import interpreter
 from jaxadapt.engines.fused import graph, rules
 from jaxadapt.engines.fused.graph import Node
+from jaxadapt.engines.jaxpr import interpreter
 
 _THREADS = 128  # A warpgroup, the unit that Mosaic GPU programs.
 
@@ -50,7 +50,7 @@ def vmap(f: Callable, axis: int = 0, interpret: bool = False) -> Callable:
 def _to_columns(leaf: Array) -> Array:
     """A matrix with a column for each thread, from an array with the restarts last."""
     count = leaf.shape[-1]
-    matrix = graph.words(jnp.moveaxis(leaf, -1, 0)).reshape(count, -1).T
+    matrix = graph.key_data(jnp.moveaxis(leaf, -1, 0)).reshape(count, -1).T
     return jnp.pad(matrix, ((0, int(not matrix.size)), (0, -count % _THREADS)))
 
 
@@ -97,7 +97,7 @@ def _launch(
         jax.ShapeDtypeStruct((max(array.size, 1), width), _stored(dtype))
         for array, dtype in zip(outputs, dtypes, strict=True)
     ]
-    operands = [jnp.ravel(graph.words(table.array)) for table in tables], columns
+    operands = [jnp.ravel(graph.key_data(table.array)) for table in tables], columns
     return call(body, out_types)(*jax.tree.map(lambda x: x.astype(_stored(x.dtype)), operands))
 
 

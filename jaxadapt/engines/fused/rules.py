@@ -12,11 +12,12 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxadapt.engines import interpreter
 from jaxadapt.engines.fused import graph
 from jaxadapt.engines.fused.graph import Node, Shared, Value, apply, each, elements, word_type
 from jaxadapt.engines.fused.rewrites import REWRITES
-from jaxadapt.engines.interpreter import Program, bind, is_key, is_threefry, types
+from jaxadapt.engines.jaxpr import interpreter
+from jaxadapt.engines.jaxpr.interpreter import Program, bind, is_key, is_threefry, types
+from jaxadapt.engines.jaxpr.primitives import ELEMENTWISE, NOT_IN_KERNEL, REDUCTIONS, SHUFFLES
 
 # Every element is a line of the kernel. These bound the time to find that it is too long.
 _MAX_ELEMENTS = 4096
@@ -255,37 +256,23 @@ def _cond(equation: JaxprEqn, operands: list[Value]) -> list[Value]:
     return [_choose(elements(index), np.int32, cases) for cases in zip(*branches, strict=True)]
 
 
-_ELEMENTWISE = """
-    abs add and atan2 cos div eq erf exp exp2 ge gt le log logistic lt max min mul ne neg not or
-    rem round rsqrt shift_left shift_right_arithmetic shift_right_logical sin sqrt square sub tanh
-    xor
-"""
-_SHUFFLES = """
-    broadcast_in_dim concatenate copy pad reshape rev slice split squeeze stack tile transpose
-    unstack
-"""
 # Primitives that only move elements, and the operands that they move. The rest are indices.
 _MOVES = {
-    **dict.fromkeys(_SHUFFLES.split(), slice(None)),
+    **dict.fromkeys(SHUFFLES, slice(None)),
     "dynamic_slice": slice(1),
     "dynamic_update_slice": slice(2),
     "gather": slice(1),
     "scatter": slice(0, 3, 2),
 }
 _RULES: dict[str, Callable[[JaxprEqn, list[Value]], list[Value]]] = {
-    **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
+    **dict.fromkeys(ELEMENTWISE - NOT_IN_KERNEL, _elementwise),
     **dict.fromkeys(_MOVES, _move),
     **dict.fromkeys(REWRITES, _rewrite),
     "bitcast_convert_type": _bitcast,
     "cond": _cond,
     "convert_element_type": _convert,
     "dot_general": _dot,
-    "reduce_and": functools.partial(_reduce, lax.bitwise_and),
-    "reduce_max": functools.partial(_reduce, lax.max),
-    "reduce_min": functools.partial(_reduce, lax.min),
-    "reduce_or": functools.partial(_reduce, lax.bitwise_or),
-    "reduce_prod": functools.partial(_reduce, lax.mul),
-    "reduce_sum": functools.partial(_reduce, lax.add),
+    **{name: functools.partial(_reduce, getattr(lax, f)) for name, f in REDUCTIONS.items()},
     "scan": _scan,
     "select_n": _select,
     "while": _while,

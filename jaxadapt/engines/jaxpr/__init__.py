@@ -1,0 +1,1 @@
+"""Reading and reinterpreting jaxprs: one walker, one table of primitives, one cache policy."""

@@ -1,0 +1,127 @@
+"""Snapshots of users' functions, so that compiled code is reused exactly when it is still right.
+
+Caching on a function's identity fails both ways: the code goes stale when a global that the
+function reads changes, and every fresh lambda compiles anew. So a function is traced on each call,
+and is known by a digest of what it computes.
+"""
+
+import dataclasses
+import hashlib
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from jaxadapt.engines.jaxpr.interpreter import equations, inner_programs
+from jaxadapt.trees import Tree, canonical, pytree, static
+
+_ADDRESS = re.compile(r"\b0x[0-9a-fA-F]+")
+
+UNTRACEABLE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+"""What JAX raises when a function needs the value of its argument."""
+
+
+def trace(function: Callable, *examples: Tree) -> tuple[Any, Tree]:
+    """The function's jaxpr as of now, and the shapes of its result."""
+    # JAX caches traces by function, so wrap it in a fresh one.
+    return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*examples)
+
+
+def closure_convert(function: Callable, x: Any) -> tuple[Any, list[Any], Tree]:
+    """A jaxpr of x and of the arrays that the function reads, those, and the result's shapes."""
+    program, result = trace(function, x)
+    constants = list(program.consts)
+    if constants:
+        program, _ = trace(lambda x, c: jax.core.eval_jaxpr(program.jaxpr, c, x), x, constants)
+    return program, constants, result
+
+
+def callbacks(program: Any) -> tuple[Any, ...]:
+    """The Python functions that a jaxpr calls when it runs."""
+    return tuple(e.params["callback"] for e in equations(program) if "callback" in e.params)
+
+
+def digest(*values: Any) -> str:
+    """A hash of arrays and of other objects' text that is the same in every process."""
+    state = hashlib.sha256()
+    for value in values:
+        if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+            value = jax.random.key_data(value)
+        if isinstance(value, jax.Array | np.ndarray):
+            array = np.ascontiguousarray(value)
+            state.update(f"{array.dtype.str}{array.shape}".encode())
+            state.update(array.reshape(-1).view(np.uint8).data)
+        else:
+            state.update(_ADDRESS.sub("", repr(value)).encode())
+    return state.hexdigest()
+
+
+def describe(program: Any, *, constants: bool = True) -> str:
+    """A digest of what a jaxpr computes; with ``constants=False``, for any values of those."""
+    jaxpr = getattr(program, "jaxpr", program)
+    numbers = {var: n for n, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+    arrays = list(getattr(program, "consts", ())) if constants else []
+    text: list[Any] = [str(var.aval) for var in numbers]
+
+    def name(atom: Any) -> int:
+        if isinstance(atom, Literal):
+            arrays.append(np.asarray(atom.val, atom.aval.dtype))  # type: ignore[attr-defined]
+            return -1
+        return numbers[atom]
+
+    for equation in jaxpr.eqns:
+        text += [equation.primitive.name, [name(atom) for atom in equation.invars]]
+        for value in equation.params.values():
+            text += [describe(inner) for inner in inner_programs(value)] or [value]
+        numbers.update({var: len(numbers) + n for n, var in enumerate(equation.outvars)})
+    text.append([name(atom) for atom in jaxpr.outvars])
+    return digest(text, *arrays)
+
+
+@dataclasses.dataclass(frozen=True)
+class Code:
+    """A jaxpr that compares by what it computes, for any values of its constants."""
+
+    jaxpr: Any = dataclasses.field(compare=False, repr=False)
+    digest: str
+    callbacks: tuple[Any, ...] = dataclasses.field(repr=False)
+
+    @classmethod
+    def of(cls, program: Any) -> "Code":
+        """Take the digest of a jaxpr."""
+        return cls(program, describe(program, constants=False), callbacks(program))
+
+
+@pytree
+class Snapshot:
+    """A function as it stood when traced: a pytree of the arrays that it read."""
+
+    constants: list[Any]
+    bound: list[Any]
+    code: Code = static()
+    result: Any = static()
+
+    def __call__(self, *args: Tree) -> Tree:
+        """Evaluate the function on arguments shaped like the examples."""
+        leaves = jax.tree.leaves(args)
+        results = jax.core.eval_jaxpr(self.code.jaxpr, self.constants, *self.bound, *leaves)
+        return self.result.unflatten(results)
+
+
+def snapshot(function: Callable, *examples: Tree, bound: list[Any] | None = None) -> Snapshot:
+    """Trace ``function(*examples)``, or ``function(bound, *examples)``.
+
+    The values in ``bound`` stay arguments, so that new ones do not compile anew.
+    """
+    program, result = trace(function, *(examples if bound is None else (bound, *examples)))
+    constants = [np.asarray(c) if isinstance(c, np.ndarray) else c for c in program.consts]
+    bound = [canonical(leaf, "args") for leaf in bound or []]
+    return Snapshot(constants, bound, Code.of(program.jaxpr), jax.tree.structure(result))

@@ -1,0 +1,1 @@
+"""Weight search: random search over the parameters, which needs only the loss."""

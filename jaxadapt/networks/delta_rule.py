@@ -1,0 +1,87 @@
+"""The delta rule and its kin: turn wanted changes of pre-activations into weights."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxadapt.arguments import choice
+from jaxadapt.networks.base import Layer, Trace
+from jaxadapt.networks.batch import Batch
+from jaxadapt.trees import Tree
+
+Rule = Literal["delta", "normalised", "least_squares"]
+RULES = ("delta", "normalised", "least_squares")
+
+
+def fit_weights(
+    inputs: ArrayLike, changes: ArrayLike, rule: Rule = "delta", ridge: float = 0.0
+) -> Layer:
+    """The change of a layer's ``{"w", "b"}`` that moves its pre-activations towards ``changes``.
+
+    With z the inputs and a leading 1, and d the changes, averaged over all leading axes:
+
+        delta           mean(z d)                 Widrow and Hoff's rule
+        normalised      mean(z d / |z|^2)         for one pattern, gives exactly d
+        least_squares   (mean(z z) + ridge)^-1 mean(z d)
+
+    Least squares is the best fit that the 1999 paper proves to exist. With no ridge and dependent
+    inputs there are many, and this is the shortest.
+
+    >>> change = ja.fit_weights([[1.0], [2.0]], [[3.0], [5.0]], "least_squares")
+    >>> round(float(change["w"][0, 0]), 3), round(float(change["b"][0]), 3)
+    (2.0, 1.0)
+    """
+    choice(rule, "rule", RULES)
+    z, d = (jnp.asarray(a, jnp.result_type(a, 1.0)) for a in map(jnp.asarray, (inputs, changes)))
+    z, d = z.reshape(-1, z.shape[-1]), d.reshape(-1, d.shape[-1])
+    if len(z) != len(d):
+        raise ValueError(f"inputs has {len(z)} patterns but changes has {len(d)}")
+    if rule == "normalised":
+        d = d / (1 + jnp.sum(jnp.square(z), 1, keepdims=True))
+    if rule != "least_squares":
+        return {"w": z.T @ d / len(z), "b": d.mean(0)}
+    z = jnp.pad(z, ((0, 0), (0, 1)), constant_values=1)
+    if ridge == 0:
+        both = jnp.linalg.lstsq(z, d)[0]
+    elif len(z) < z.shape[1]:  # The same solution, from the smaller of the two Gram matrices.
+        both = z.T @ solve_damped(z @ z.T / len(z), ridge, d / len(z))
+    else:
+        both = solve_damped(z.T @ z / len(z), ridge, z.T @ d / len(z))
+    return {"w": both[:-1], "b": both[-1]}
+
+
+def solve_damped(gram: Array, ridge: float | Array, right: Array) -> Array:
+    """``(gram + ridge)^-1 right``."""
+    # On huge inputs rounding would outweigh the ridge, and the factorisation would fail.
+    ridge_ = ridge + float(jnp.finfo(gram.dtype).eps) * 8 * jnp.trace(gram)
+    damped = gram + ridge_ * jnp.eye(len(gram), dtype=gram.dtype)
+    if jax.default_backend() == "cpu":
+        return _eliminate(damped, right)
+    return jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(damped), right)
+
+
+def _eliminate(matrix: Array, right: Array) -> Array:
+    """Gauss-Jordan. Mapped over restarts, LAPACK's calls can hang on a CPU with few cores."""
+
+    def clear(index: Array, table: Array) -> Array:
+        row = table[index] / table[index, index]
+        return (table - table[:, index, None] * row[None]).at[index].set(row)
+
+    table = jax.lax.fori_loop(0, len(matrix), clear, jnp.concatenate([matrix, right], 1))
+    return table[:, len(matrix) :]
+
+
+def fit_layers(
+    batch: Batch, trace: Trace, deltas: Tree, rule: Rule = "delta", ridge: float = 0.0
+) -> Tree:
+    """Fit a built-in network's trained weights to ``deltas``, an array for each site."""
+    inputs = jax.vmap(batch.model.net.layer_inputs)(batch.rows.patterns, trace)
+    layers = [
+        # A site that is visited at every tick collects the sum of their changes.
+        fit_weights(z, batch.rows.weigh(delta) * (z[0].size // z.shape[-1]), rule, ridge)
+        for z, delta in zip(inputs, jax.tree.leaves(deltas), strict=True)
+    ]
+    return batch.model.partition.split(layers)[0]

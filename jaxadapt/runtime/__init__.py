@@ -1,0 +1,1 @@
+"""The host: chunks of time, compiling, progress and checkpoints."""

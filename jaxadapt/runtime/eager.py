@@ -1,0 +1,106 @@
+"""A run from plain Python, with its progress bar and its checkpoints."""
+
+import contextlib
+import dataclasses
+import logging
+
+import jax
+import numpy as np
+
+from jaxadapt.engines import blocks, choice, hosts
+from jaxadapt.engines.choice import Engine
+from jaxadapt.engines.jaxpr.snapshot import digest
+from jaxadapt.runtime import kernel
+from jaxadapt.runtime.checkpoints import Checkpoint, Saved
+from jaxadapt.runtime.plan import Plan
+from jaxadapt.runtime.progress import Progress
+from jaxadapt.runtime.runner import Runner
+from jaxadapt.search.restart import End
+
+_LOG = logging.getLogger("jaxadapt")
+_WAVE = 2**13
+
+
+def engine_for(plan: Plan, saved: Saved | None = None) -> Engine:
+    """The engine that runs this process's share of a plan."""
+    count, checkpoint = len(hosts.share(len(plan.seeds))), plan.options.checkpoint
+    workload = plan.signature.analysis.workload
+    engine = choice.choose(plan.options.engine, workload, count, choice.local_devices())
+    if checkpoint is not None and saved is not None:
+        engine = _recorded_engine(engine, saved, count, checkpoint)
+    return (
+        kernel.verified(plan.job, plan.method, plan.signature, engine)
+        if engine.is_fused
+        else engine
+    )
+
+
+def run(plan: Plan) -> tuple[End, dict]:
+    """Every restart's end, and its records."""
+    job, method, signature, seeds, horizon, times, options, _ = plan
+    checkpoint, mine = options.checkpoint, hosts.share(len(seeds))
+    fingerprint, saved = recall(plan)
+    engine = engine_for(plan, saved)
+    _LOG.debug("engine %s, in blocks of %d", engine.name, engine.block)
+
+    # Only one wave's state is in memory at a time, unless a checkpoint needs it all at one step.
+    size = len(mine) if checkpoint else engine.width * max(_WAVE // engine.width, engine.threads)
+    waves = np.split(np.arange(len(mine)), range(size, len(mine), size))
+
+    def run_wave(number: int) -> tuple[np.ndarray, tuple[End, dict]]:
+        chosen = mine[waves[number]]
+        runner = Runner(job, signature, engine, len(chosen), times)
+        if checkpoint is not None and saved is not None:
+            runner.resume(saved, checkpoint)
+        else:
+            settings = [np.broadcast_to(x, seeds.shape)[chosen] for x in jax.tree.leaves(method)]
+            runner.start(seeds[chosen], settings)
+        for _ in runner.chunks(horizon, checkpoint.clock.remaining if checkpoint else None):
+            progress.show((number * horizon + runner.step) // len(waves), runner.lowest_loss)
+            if checkpoint is not None and checkpoint.clock.remaining() <= 0:
+                checkpoint.write(lambda: runner.save(fingerprint))
+        if checkpoint is not None and checkpoint.is_behind(runner.step):
+            checkpoint.write(lambda: runner.save(fingerprint))
+        return waves[number], runner.finish()
+
+    with contextlib.closing(Progress(options.progress, horizon)) as progress:
+        ends = map(run_wave, range(len(waves)))
+        outcome = next(ends)[1] if len(waves) == 1 else blocks.gather(ends, len(mine))
+    return hosts.pool(outcome, len(seeds))
+
+
+def recall(plan: Plan) -> tuple[dict[str, str], Saved | None]:
+    """The run's fingerprint and what its checkpoint holds. Another run's checkpoint is refused."""
+    if plan.options.checkpoint is None:
+        return {}, None
+    fingerprint = _fingerprint(plan)
+    return fingerprint, plan.options.checkpoint.resume(fingerprint, plan.horizon)
+
+
+def _recorded_engine(engine: Engine, saved: Saved, count: int, checkpoint: Checkpoint) -> Engine:
+    """A resumed run keeps its engine and its blocks, and so its bits."""
+    runs_here = saved.engine in (engine.name, "vmap", "lanes")
+    if not runs_here or not 1 <= saved.block <= max(count, engine.block):
+        raise checkpoint.refuse("names an engine or a block size that cannot run here")
+    return dataclasses.replace(engine, name=saved.engine, block=saved.block)
+
+
+def _fingerprint(plan: Plan) -> dict[str, str]:
+    """A digest of each thing that decides a run's course, under the words for a mismatch."""
+    job, method, signature, seeds, _, _, options, _ = plan
+    rules = job.target, options.patience, job.max_evaluations, options.record_every, options.engine
+    return {
+        "another key": digest(job.key),
+        "another number of restarts or seeds": digest(seeds, jax.process_count()),
+        "another method": digest(jax.tree.structure(method), *jax.tree.leaves(method)),
+        "another number of steps, on which the learning rate's decay depends": digest(
+            int(job.horizon) if method.uses_horizon else None
+        ),
+        "other options (target, patience, record_every, metrics or engine)": digest(
+            *rules, list(job.metrics), *jax.tree.leaves(job.metrics)
+        ),
+        "other data, or another start": digest(*jax.tree.leaves(job.task)),
+        "another objective, network or loss, or another version of jaxadapt or JAX": (
+            signature.analysis.digest
+        ),
+    }

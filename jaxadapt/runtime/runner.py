@@ -1,0 +1,166 @@
+"""A Python loop over compiled chunks of time.
+
+Cutting time on the host gives early exit, the progress bar, checkpoints and Ctrl-C from one
+mechanism. Where the cuts fall depends on the clock, and changes no bit of the result.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxadapt.engines import blocks, hosts
+from jaxadapt.engines.blocks import Block
+from jaxadapt.engines.choice import Engine
+from jaxadapt.runtime.checkpoints import Checkpoint, Saved
+from jaxadapt.runtime.programs import SLOTS, Signature, compile_programs
+from jaxadapt.search.restart import End, Job
+from jaxadapt.search.status import RUNNING, Status
+
+_CALL_SECONDS = 0.04  # Long enough to hide the cost of a call, short enough for Ctrl-C.
+_SHORTEST_CALL_SECONDS = 0.001
+_FIRST_BYTES, _FIRST_STEPS = 2**24, 256  # Bounds on the first chunk, whose pace is unknown.
+_GROWTH = 32
+_FINISHED_AT_ONCE = 64
+
+
+class Runner:
+    """This process's restarts, in blocks, at one step."""
+
+    def __init__(
+        self, job: Job, signature: Signature, engine: Engine, count: int, times: np.ndarray
+    ) -> None:
+        self.engine, self.count, self.times = engine, count, times
+        self.analysis = signature.analysis
+        self.programs = compile_programs(signature, engine)
+        self.shared = jax.device_put(jax.tree.leaves(job), engine.sharding(False))
+        self.messages = job.task.fault_messages
+        self.may_stop = job.target is not None or job.patience is not None
+        self.blocks: list[Block] = []
+        self.step = 0
+        self.recorded = 0
+        # Time comes first, so that records never reached take no memory. Padding gets the last row.
+        self.records = {
+            name: np.zeros((len(times), count + 1, *like.shape), like.dtype)
+            for name, like in self.analysis.end.record.items()
+        }
+
+    def start(self, seeds: np.ndarray, settings: list[np.ndarray]) -> None:
+        """Start every restart, from its seed and its value of each of the method's leaves."""
+        rows = blocks.padded_rows(self.count, self.engine.width)
+
+        def start(index: int) -> tuple[Block, Any]:
+            chosen = rows[index]
+            inputs = seeds[chosen], [setting[chosen] for setting in settings]
+            state, faults = self.programs.start(self.shared, inputs)
+            return Block(rows[index], state, rows[index] >= 0), np.asarray(faults).any(0)
+
+        started = blocks.in_threads(self.engine, start, range(len(rows)))
+        self.blocks = [block for block, _ in started]
+        self._refuse(np.any([found for _, found in started], 0))
+
+    def _refuse(self, faults: np.ndarray) -> None:
+        """Raise in every process if a start was bad in any, so that none waits for the others."""
+        anywhere = hosts.pool(faults[None], jax.process_count()).any(0)
+        for message, found in zip(self.messages, anywhere, strict=True):
+            if found:
+                raise ValueError(message)
+
+    def resume(self, saved: Saved, checkpoint: Checkpoint) -> None:
+        """Take up a saved state."""
+        self.step, self.recorded = saved.step, int(np.searchsorted(self.times, saved.step))
+        state = [((self.count, *x.shape), x.dtype) for x in jax.tree.leaves(self.analysis.run)]
+        records = {name: array[: self.recorded, :-1] for name, array in self.records.items()}
+
+        def kind(array: object) -> tuple | None:
+            return (array.shape, array.dtype) if isinstance(array, np.ndarray) else None
+
+        if list(map(kind, saved.state)) != state or any(
+            kind(saved.records.get(name)) != kind(array) for name, array in records.items()
+        ):
+            raise checkpoint.refuse("holds arrays of other shapes than this run has")
+        for name, array in records.items():
+            array[...] = saved.records[name]
+        stop_state = jax.tree.unflatten(
+            jax.tree.structure(self.analysis.run), saved.state
+        ).stop_state
+        known = np.isin(stop_state.status, [RUNNING, *Status])
+        in_time = np.where(
+            stop_state.running, stop_state.steps == saved.step, stop_state.steps <= saved.step
+        )
+        if not np.all(known & in_time & (stop_state.steps >= 0)):
+            raise checkpoint.refuse("holds restarts that contradict its step")
+        rows = np.arange(self.count)
+        self.blocks = blocks.deal(rows, saved.state, stop_state.running, self.engine.width)
+        # Another process may have been killed before its first write, and be starting afresh.
+        self._refuse(np.zeros(len(self.messages), bool))
+
+    def save(self, fingerprint: dict[str, str]) -> Saved:
+        """The state, with the records from before this step."""
+        state = blocks.gather(((block.rows, block.state) for block in self.blocks), self.count)
+        before = np.searchsorted(self.times, self.step)
+        records = {name: array[:before, :-1] for name, array in self.records.items()}
+        return Saved(fingerprint, self.engine.name, self.engine.block, self.step, state, records)
+
+    def chunks(self, horizon: int, deadline: Callable[[], float] | None = None) -> Iterator[None]:
+        """Advance to ``horizon``, yielding between chunks, which try to end by the ``deadline``."""
+        touched = self.analysis.workload.step_bytes * self.engine.block
+        length = max(1, min(_FIRST_BYTES // touched, _FIRST_STEPS)) if self.analysis.quick else 1
+        while self.step < horizon:
+            busy = [index for index, block in enumerate(self.blocks) if block.running.any()]
+            if not busy:
+                return
+            began, first = time.perf_counter(), self.step
+            self._run_chunk(busy, min(horizon, first + length))
+            seconds = time.perf_counter() - began
+            self.blocks = blocks.compact(self.blocks, self.engine.width)
+            yield
+            calls = -(-len(busy) // self.engine.threads)
+            wanted = min(calls * _CALL_SECONDS, math.inf if deadline is None else deadline())
+            wanted = max(wanted, calls * _SHORTEST_CALL_SECONDS)
+            length = max(1, int(min(_GROWTH * length, (self.step - first) * wanted / seconds)))
+            if self.may_stop and len(busy) > 1:  # Come back soon, to drop those that have stopped.
+                length = min(length, max(64, self.step // 2))
+
+    def _run_chunk(self, busy: list[int], stop: int) -> None:
+        due = self.times[self.recorded : self.recorded + SLOTS]
+        due = due[due <= stop]
+        stops = due if len(due) == SLOTS else np.append(due, np.int32(stop))
+        chunk = np.zeros(3 + SLOTS, np.int32)
+        chunk[: 3 + len(stops)] = self.step, len(stops), len(due), *stops
+
+        def run_block(index: int) -> None:
+            block = self.blocks[index]
+            state, records, running = self.programs.advance((self.shared, chunk), block.state)
+            for name, values in records.items():
+                taken = np.asarray(values)[:, : len(due)].swapaxes(0, 1)
+                self.records[name][self.recorded : self.recorded + len(due), block.rows] = taken
+            self.blocks[index] = Block(block.rows, state, np.asarray(running) & (block.rows >= 0))
+
+        blocks.in_threads(self.engine, run_block, busy)
+        self.step, self.recorded = int(stops[-1]), self.recorded + len(due)
+
+    def lowest_loss(self) -> float:
+        """The lowest loss in the latest record of a restart that is still running."""
+        rows = np.concatenate([block.rows[block.running] for block in self.blocks])
+        return float(np.fmin.reduce(self.records["loss"][self.recorded - 1, rows], initial=np.inf))
+
+    def finish(self) -> tuple[End, dict[str, np.ndarray]]:
+        """Every restart's end and records. Its state is let go on the way."""
+
+        def finish(index: int) -> tuple[np.ndarray, list]:
+            block = self.blocks[index]
+            self.blocks[index] = block._replace(state=None)
+            return block.rows, jax.block_until_ready(self.programs.finish(self.shared, block.state))
+
+        def ends() -> Iterator[tuple[np.ndarray, list]]:
+            for first in range(0, len(self.blocks), _FINISHED_AT_ONCE):
+                some = range(len(self.blocks))[first : first + _FINISHED_AT_ONCE]
+                yield from blocks.in_threads(self.engine, finish, some)
+
+        leaves = blocks.gather(ends(), self.count)
+        records = {name: array[:, :-1].swapaxes(0, 1) for name, array in self.records.items()}
+        return jax.tree.unflatten(jax.tree.structure(self.analysis.end), leaves), records

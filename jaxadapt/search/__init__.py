@@ -1,0 +1,1 @@
+"""One restart: its stopping rules, its records and its result."""

@@ -1,0 +1,50 @@
+"""Why a restart ended."""
+
+import enum
+
+from jaxadapt import storage
+from jaxadapt.storage.pickles import moved
+
+
+class Status(enum.IntEnum):
+    """Why a restart ended. Without ``patience``, `STALLED` and `FLAT` only label the end."""
+
+    TARGET = 0
+    """The loss reached ``target``."""
+    BUDGET = 1
+    """``steps`` or ``max_evaluations`` ran out."""
+    STALLED = 2
+    """The loss stopped falling."""
+    FLAT = 3
+    """No trial changed the loss, so the start is returned."""
+    DIVERGED = 4
+    """The loss is not finite, or falls without bound."""
+    INVALID = 5
+    """The input was bad, under ``jit``, where no error can be raised."""
+
+
+storage.register(Status, "Status")
+moved("jaxadapt.running.status", Status=Status)
+
+RUNNING = -1
+
+ADVICE = {
+    Status.TARGET: "reached the target.",
+    Status.BUDGET: "used the whole budget. More steps may do better.",
+    Status.STALLED: (
+        "stopped improving. This may be the minimum; if not, try more restarts, or float64 "
+        "(jax.enable_x64) in case rounding hides the changes of the loss."
+    ),
+    Status.FLAT: (
+        "no trial changed the loss, so the start is returned. Check that the loss depends on the "
+        "parameters, or try a larger step_size."
+    ),
+    Status.DIVERGED: (
+        "the loss is not finite, or has no lower bound. Check its sign, set bounds, or lower the "
+        "learning rate."
+    ),
+    Status.INVALID: "the input was bad. Make the same call outside jit to see why.",
+}
+VALIDATION_ADVICE = {
+    Status.STALLED: "the validation loss stopped falling, and the weights at its lowest are kept."
+}

@@ -1,0 +1,246 @@
+"""A learner on a stream: each sample is the problem of one step, and there is no end."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from jaxadapt import noise, storage
+from jaxadapt.core import BlackBox, Method, Problem
+from jaxadapt.engines.compiler import full_precision
+from jaxadapt.engines.jaxpr import cache
+from jaxadapt.networks.base import Network, Pattern
+from jaxadapt.networks.batch import Batch, Model, Rows
+from jaxadapt.networks.losses import LossFunction
+from jaxadapt.search.status import Status
+from jaxadapt.storage.pickles import moved
+from jaxadapt.tasks import data, models
+from jaxadapt.trees import Tree, canonical, is_array, shapes, working_dtype
+
+
+class Past(NamedTuple):
+    """The last ticks of an endless sequence."""
+
+    inputs: Array
+    activities: Array
+    """From before the first of those inputs to after the last."""
+
+
+class OnlineState(NamedTuple):
+    """A learner between two samples. It saves and loads as it is."""
+
+    params: Tree
+    search: list[Array]
+    """The leaves of the method's state."""
+    key: Array
+    steps: Array
+    past: Past | None
+
+
+storage.register(Past, "OnlinePast")
+storage.register(OnlineState, "OnlineState")
+moved("jaxadapt.running.online", State=OnlineState, Past=Past)
+
+
+class OnlineInfo(NamedTuple):
+    """What an update reports."""
+
+    loss: Array
+    """The mean loss on the sample, from before the update."""
+    output: Array
+    """The prediction for the sample, from before the update."""
+    status: Array
+    """``BUDGET`` if all is well. After ``DIVERGED`` or ``INVALID`` the state is unchanged."""
+
+
+def _problem(method: Method, batch: Batch, time: Array) -> Problem:
+    def params(point: Tree) -> Tree:
+        return batch.params(batch.model.decode(point))
+
+    def loss(point: Tree) -> Array:
+        return batch.model.mean_loss(params(point), batch.rows, layout).astype(working_dtype(point))
+
+    layout: Any = "scalars" if isinstance(method, BlackBox) else "arrays"
+    return Problem(loss, params, time, noisy=True, cost=batch.rows.size, batch=lambda: batch)
+
+
+def _start(method: Method, batch: Batch, free: Tree) -> Any:
+    point = batch.model.encode(free)
+    return method.init(point, _problem(method, batch, jnp.int32(0)))
+
+
+def _read(
+    net: Network, loss: LossFunction, state: OnlineState, x: Any, y: Any, checks: data.Checks
+) -> tuple[Model, Rows, bool]:
+    """Check a sample. Also says whether it continues an endless sequence."""
+    continues = state.past is not None and x.ndim < 3
+    if continues and net.warm_up:
+        raise ValueError("an endless sequence has no warm-up; make the network with warm_up=0")
+    x, y = (x[None], y[None]) if continues else (x, y)
+    x = data.patterns(net, x, "x")
+    shaped = models.read_model(net, loss, state.params, None, x)
+    rows = models.rows_for(shaped, x, y, None, checks)
+    checks.finite(rows.patterns.x, "x")
+    return shaped.model, rows, continues
+
+
+def _continue(batch: Batch, params: Tree, past: Past) -> tuple[Array, Past, Batch]:
+    """Run new ticks; return their outputs, the new past, and a batch to learn from.
+
+    That batch replays the past as a warm-up, so that credit for the new losses can reach it.
+    """
+    net: Any = batch.model.net  # A recurrent one, since there is a past.
+    [x], targets = batch.rows.patterns.x, batch.rows.targets
+    output, activities = net.run(params, Pattern(x, activity=past.activities[-1]))
+    both = jax.tree.map(lambda *parts: jnp.concatenate(parts), past, Past(x, activities))
+    lookback = len(past.inputs)
+    model = dataclasses.replace(batch.model, net=dataclasses.replace(net, warm_up=lookback))
+    targets = jnp.concatenate([jnp.repeat(targets[:, :1], lookback, 1), targets], 1)
+    rows = Rows(Pattern(both.inputs[None], activity=past.activities[:1]), targets)
+    return output, jax.tree.map(lambda part: part[len(x) :], both), Batch(model, batch.frozen, rows)
+
+
+@full_precision()
+def _update(
+    net: Network, loss: LossFunction, method: Method, state: OnlineState, x: Array, y: Array
+) -> tuple[OnlineState, OnlineInfo]:
+    checks = data.Checks()
+    model, rows, continues = _read(net, loss, state, x, y, checks)
+    free, frozen = model.partition.split(state.params)
+    key = noise.derive(noise.wrap(state.key), state.steps)
+    batch = sample = Batch(model, frozen, model.with_keys(rows, noise.derive(key, 0)))
+    past: Past | None = state.past
+    if continues and past is not None:
+        output, past, batch = _continue(sample, state.params, past)
+    else:
+        output = net.apply(state.params, rows.patterns.x)
+    score = sample.mean_score(output[None] if continues else output)
+
+    like = jax.eval_shape(lambda: _start(method, batch, free))
+    if [np.shape(leaf) for leaf in state.search] != [leaf.shape for leaf in jax.tree.leaves(like)]:
+        raise ValueError("state belongs to another method; call init(key, state.params) to switch")
+    search = jax.tree.unflatten(jax.tree.structure(like), state.search)
+    search, info = method.step(noise.derive(key, 1), search, _problem(method, batch, state.steps))
+
+    status = jnp.select(
+        [~jnp.asarray(checks.valid), info.diverged | ~jnp.isfinite(score)],
+        [np.int32(Status.INVALID), np.int32(Status.DIVERGED)],
+        np.int32(Status.BUDGET),
+    )
+    moved = optax.tree.cast_like(model.decode(method.answer(search)), free)
+    free, leaves, steps, past = optax.tree.where(
+        status == np.int32(Status.BUDGET),
+        (moved, jax.tree.leaves(search), state.steps + 1, past),
+        (free, state.search, state.steps, state.past),
+    )
+    new = OnlineState(model.partition.merge(free, frozen), leaves, state.key, steps, past)
+    return new, OnlineInfo(score, output, status)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Object:
+    """A leaf of the parameters that is not an array, disguised so that it can pass ``jit``."""
+
+    value: Any
+
+
+def _hide(state: OnlineState) -> OnlineState:
+    hidden = jax.tree.map(lambda leaf: leaf if is_array(leaf) else _Object(leaf), state.params)
+    return state._replace(params=hidden)
+
+
+def _show(state: OnlineState) -> OnlineState:
+    params = jax.tree.map(
+        lambda leaf: leaf.value if isinstance(leaf, _Object) else leaf,
+        state.params,
+        is_leaf=lambda node: isinstance(node, _Object),
+    )
+    return state._replace(params=params)
+
+
+@cache.reused
+def _compile(net: Network, loss: LossFunction, method: Method) -> Callable:
+    """One program does all the work of an update, checks included, so that a call is cheap.
+
+    The method is only a key of the cache, so that one that holds users' code is compiled afresh.
+    """
+    if not cache.holds_user_code(net):  # Then every leaf of the parameters is an array.
+        return jax.jit(functools.partial(_update, net, loss))
+
+    @jax.jit
+    def hidden(
+        method: Method, state: OnlineState, x: Array, y: Array
+    ) -> tuple[OnlineState, OnlineInfo]:
+        state, info = _update(net, loss, method, _show(state), x, y)
+        return _hide(state), info
+
+    def update(
+        method: Method, state: OnlineState, x: Any, y: Any
+    ) -> tuple[OnlineState, OnlineInfo]:
+        state, info = hidden(method, _hide(state), x, y)
+        return _show(state), info
+
+    return update
+
+
+class Online:
+    """See `online`."""
+
+    def __init__(self, net: Network, loss: LossFunction, method: Method, lookback: int) -> None:
+        self.net, self.loss, self.method, self.lookback = net, loss, method, lookback
+        self._update = _compile(net, loss, shapes(method))
+
+    def init(self, key: Array, params: Tree = None, example: Any = None) -> OnlineState:
+        """Begin from ``params``, or from fresh weights.
+
+        A model from `network` needs an ``example``: one pattern, to learn its shapes from.
+        """
+        key, net = noise.as_key(key), self.net
+        example = net.example() if example is None else example
+        x = data.patterns(net, data.as_array(example, "example")[None], "example")
+        params = net.init(noise.derive(key, 0)) if params is None else params
+        shaped = models.read_model(net, self.loss, params, None, x)
+        model, dtype = shaped.model, shaped.x_dtype
+        free, frozen = model.partition.split(params)
+        rows = model.with_keys(Rows(Pattern(jnp.asarray(x, dtype)), jnp.zeros(1)), key)
+        search = _start(self.method, Batch(model, frozen, rows), free)
+        past = None
+        if net.recurrent and net.sequential:
+            past = Past(
+                jnp.zeros((self.lookback, x.shape[-1]), dtype),
+                jnp.zeros((self.lookback + 1, len(params[0]["b"])), dtype),
+            )
+        return OnlineState(
+            model.partition.merge(free, frozen),
+            list(map(canonical, jax.tree.leaves(search))),  # A scan's carry has no weak types.
+            jax.random.key_data(noise.derive(key, 1)),
+            jnp.int32(0),
+            past,
+        )
+
+    def update(self, state: OnlineState, x: Any, y: Any) -> tuple[OnlineState, OnlineInfo]:
+        """Learn from a batch of one or more patterns.
+
+        For a network of sequences, ``x`` of shape (ticks, inputs) continues one endless sequence,
+        with the state carried on; (patterns, ticks, inputs) are separate sequences from rest.
+        """
+        if not isinstance(state, OnlineState):
+            raise TypeError("state must come from init, or from `state, info = update(...)`")
+        x, y = _numbers(x, "x"), _numbers(y, "y")
+        new, info = self._update(self.method, state, x, y)
+        if not isinstance(info.status, jax.core.Tracer) and int(info.status) == Status.INVALID:
+            _read(self.net, self.loss, state, x, y, data.Checks())  # Raises, and names the row.
+        return new, info
+
+
+def _numbers(value: Any, name: str) -> Any:
+    """The dtype is settled here, where a value that does not fit it can be noticed."""
+    plain = type(value) is np.ndarray and value.dtype == np.float32
+    return value if plain else canonical(data.as_array(value, name), name)

@@ -1,0 +1,51 @@
+"""What the stopping rules, the history and the Result need of a task, beyond its steps."""
+
+import abc
+
+from jax import Array
+
+from jaxadapt.core import Task
+from jaxadapt.trees import Parts, Tree
+
+
+class ScoredTask(Task):
+    """A task whose parameters can be scored apart from its steps."""
+
+    @property
+    @abc.abstractmethod
+    def shapes(self) -> Parts:
+        """The shapes of one restart's parameters."""
+
+    @property
+    @abc.abstractmethod
+    def score_period(self) -> int:
+        """How many steps cost about as much as one `score`."""
+
+    @abc.abstractmethod
+    def parts(self, context: Tree, point: Tree) -> Parts:
+        """The user's parameters at a point."""
+
+    @abc.abstractmethod
+    def score(self, parts: Parts, key: Array) -> Array:
+        """The true loss: on all the data, or on many fresh keys."""
+
+    def cautious_score(self, parts: Parts, key: Array) -> Array:
+        """What must meet the target: the score, plus a margin if luck has a part in it."""
+        return self.score(parts, key)
+
+    def estimate(self, parts: Parts, key: Array) -> Array:
+        """The loss for the history: the score, or a cheaper estimate of it."""
+        return self.score(parts, key)
+
+    @property
+    def validation_period(self) -> int | None:
+        """How many steps lie between calls of `validate`; ``None`` if nothing is held out."""
+        return None
+
+    def validate(self, parts: Parts, key: Array) -> Array | None:
+        """The loss that picks the winner, where the score would be a biased judge."""
+        return None
+
+    @abc.abstractmethod
+    def for_engine(self, engine: str, restarts: int) -> "ScoredTask":
+        """The task as an engine compiles it. Raises if it has starts for other ``restarts``."""

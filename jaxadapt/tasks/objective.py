@@ -1,0 +1,188 @@
+"""A function of a pytree, as a task."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxadapt import noise
+from jaxadapt.core import BlackBox, Method, Problem, Start
+from jaxadapt.engines.compiler import full_precision
+from jaxadapt.engines.jaxpr.snapshot import UNTRACEABLE, Snapshot, snapshot
+from jaxadapt.tasks.base import ScoredTask
+from jaxadapt.tasks.space import KEY, Context, Space, make_space
+from jaxadapt.trees import Partition, Parts, Tree, is_array, pytree, static, working_dtype
+
+_SCORE_KEYS, _ESTIMATE_KEYS = 256, 16
+_MARGIN = 3  # Standard errors.
+
+
+@pytree
+class Objective(ScoredTask):
+    """A function on a space."""
+
+    space: Space
+    function: Snapshot
+    feasible: Snapshot | None
+    noisy: bool = static()
+    partition: Partition = static()
+
+    @property
+    def shapes(self) -> Parts:
+        """Those of the start."""
+        return jax.eval_shape(self.space.start, KEY).parts
+
+    def for_method(self, method: Method) -> "Objective":
+        """Only a `BlackBox` is known to keep to the feasible set."""
+        if self.feasible is not None and not isinstance(method, BlackBox):
+            raise TypeError(
+                "feasible needs a method that subclasses ja.BlackBox, as ja.weight_search() does"
+            )
+        return self
+
+    def for_engine(self, engine: str, restarts: int) -> "Objective":
+        """The objective's snapshot no longer needs the leaves that are not arrays."""
+        return dataclasses.replace(self, partition=self.space.outline)
+
+    @property
+    def score_period(self) -> int:
+        """A noisy step is two evaluations."""
+        return _SCORE_KEYS // 2
+
+    @property
+    def fault_messages(self) -> tuple[str, ...]:
+        """The space's, and an infeasible start."""
+        return *self.space.fault_messages, "start is not feasible; give one that feasible accepts"
+
+    def start(self, key: Array, restart: Array) -> Start:
+        """Begin a restart."""
+        start = self.space.start(key)
+        allowed = jnp.bool(True) if self.feasible is None else self.feasible(start.parts)
+        return start._replace(faults=jnp.append(start.faults, ~allowed))
+
+    def parts(self, context: Context, point: Array) -> Parts:
+        """The user's parameters at a point."""
+        return self.space.parts(context, point)
+
+    def problem(self, context: Context, key: Array, time: Array, horizon: Array | None) -> Problem:
+        """The objective on this step's key."""
+        feasible = self.feasible
+        return Problem(
+            loss=lambda point: self.function(self.parts(context, point), noise.derive(key, time)),
+            noisy=self.noisy,
+            params=lambda point: self.partition.merge(*self.parts(context, point)),
+            time=time,
+            horizon=horizon,
+            feasible=feasible and (lambda point: feasible(self.parts(context, point))),
+            scale=self.space.step_scale,
+        )
+
+    def _sample(self, parts: Parts, key: Array, count: int) -> tuple[Array, Array]:
+        """The mean over ``count`` keys and its standard error, by Welford's updates."""
+
+        def add(totals: tuple[Array, Array], number: Array) -> tuple[tuple[Array, Array], None]:
+            (mean, squares), value = totals, self.function(parts, noise.derive(key, number))
+            moved = mean + (value - mean) / (number + 1).astype(mean.dtype)
+            return (moved, squares + (value - mean) * (value - moved)), None
+
+        zero = jnp.zeros((), working_dtype(parts[0]))
+        (mean, squares), _ = lax.scan(add, (zero, zero), jnp.arange(count))
+        return mean, jnp.sqrt(squares) / count
+
+    def score(self, parts: Parts, key: Array) -> Array:
+        """The mean over many keys. Only a noisy objective is ever scored apart from its steps."""
+        return self._sample(parts, key, _SCORE_KEYS)[0]
+
+    def cautious_score(self, parts: Parts, key: Array) -> Array:
+        """The target is checked again and again, so a plain mean would soon meet it by luck."""
+        mean, error = self._sample(parts, key, _SCORE_KEYS)
+        return mean + _MARGIN * error
+
+    def estimate(self, parts: Parts, key: Array) -> Array:
+        """The mean over a few keys."""
+        return self._sample(parts, key, _ESTIMATE_KEYS)[0]
+
+    def validate(self, parts: Parts, key: Array) -> Array | None:
+        """A second score: the winner of the reported one would be the luckiest."""
+        return self.score(parts, key) if self.noisy else None
+
+
+def _scalar(value: Any, dtype: Any) -> Array:
+    if is_array(value) and (value.shape or jnp.iscomplexobj(value)):
+        found = f"an array of shape {value.shape} and dtype {value.dtype}"
+    elif not is_array(value) and not isinstance(value, int | float):
+        found = repr(value)
+    else:
+        return jnp.asarray(value).astype(dtype)
+    raise TypeError(f"objective must return one real number, such as a sum; it gave {found}")
+
+
+def _snapshot_feasible(feasible: Callable, partition: Partition, like: Parts) -> Snapshot:
+    """A number is refused: as a truth value, a violated constraint would pass."""
+
+    def function(parts: Parts) -> Array:
+        verdict = feasible(partition.merge(*parts))
+        if not (isinstance(verdict, bool) or (is_array(verdict) and verdict.dtype == bool)):
+            raise TypeError(f"feasible must return booleans, as g(w) >= 0 does; it gave {verdict}")
+        return jnp.all(verdict)
+
+    if not callable(feasible):
+        raise TypeError(f"feasible must be a predicate of the parameters, got {feasible!r}")
+    try:
+        return snapshot(function, like)
+    except UNTRACEABLE as error:
+        raise TypeError(
+            "feasible must be written in jax.numpy, with & and | in place of `and` and `or`"
+        ) from error
+
+
+def _snapshot_objective(
+    objective: Callable, args: Any, noisy: bool, partition: Partition, like: Parts
+) -> Snapshot:
+    """Arrays and floats in ``args`` stay arguments, so that new values do not compile anew."""
+    if not callable(objective):
+        raise TypeError(f"objective must be a function of the parameters, got {objective!r}")
+    leaves, structure = jax.tree.flatten(args if isinstance(args, tuple) else (args,))
+    places = [n for n, leaf in enumerate(leaves) if is_array(leaf) or isinstance(leaf, float)]
+
+    def function(bound: list[Array], parts: Parts, key: Array) -> Array:
+        given = dict(zip(places, bound, strict=True))
+        extra = jax.tree.unflatten(structure, [given.get(n, leaf) for n, leaf in enumerate(leaves)])
+        value = objective(partition.merge(*parts), *([key] if noisy else []), *extra)
+        return _scalar(value, working_dtype(like[0]))
+
+    try:
+        return snapshot(function, like, KEY, bound=[leaves[n] for n in places])
+    except UNTRACEABLE as error:
+        raise TypeError(
+            "JAX cannot trace the objective: it calls NumPy, float() or `if` on the parameters or "
+            "on args. Write it in jax.numpy, or drive it from Python with ja.ask_tell."
+        ) from error
+
+
+@full_precision()
+def objective(
+    objective: Callable[..., Any],
+    start: Tree | Callable[[Array], Tree],
+    *,
+    args: tuple = (),
+    noisy: bool = False,
+    scale: Tree = None,
+    bounds: tuple[Tree, Tree] | None = None,
+    feasible: Callable[[Tree], Any] | None = None,
+) -> Objective:
+    """The task of `minimize`, as a value for `scan` and `study`. The arguments are the same.
+
+    The functions are traced now, so the task does not change when a global does.
+
+    >>> task = ja.objective(lambda w: abs(w - 3), 0.0, bounds=(0, 2))
+    >>> round(float(ja.scan(jax.random.key(0), task, ja.weight_search(), 200)[0].params), 2)
+    2.0
+    """
+    space, partition, like = make_space(start, bounds, scale)
+    allowed = None if feasible is None else _snapshot_feasible(feasible, partition, like)
+    function = _snapshot_objective(objective, args, noisy, partition, like)
+    return Objective(space, function, allowed, bool(noisy), partition)

@@ -1,0 +1,191 @@
+"""Supervised in standardised coordinates, folded into the first and last layers.
+
+The network that comes out takes raw data and gives raw outputs, and losses are in raw units.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxadapt.networks.base import Network
+from jaxadapt.networks.batch import Model, Rows
+from jaxadapt.networks.losses import squared_error
+from jaxadapt.tasks.data import Checks
+from jaxadapt.trees import Tree, is_traced
+
+_SAMPLE = 64
+_BLOCK = 2**16  # Numbers that stay in the cache between their two sums.
+
+
+class Columns(NamedTuple):
+    """The mean and deviation of each column. They are finite only if all the data are."""
+
+    mean: Any
+    deviation: Any
+
+    @property
+    def varies(self) -> Any:
+        """For each column, whether it varies by more than rounding."""
+        return self.deviation > 4 * np.finfo(self.mean.dtype).eps * abs(self.mean)
+
+
+def _measure(xp: Any, values: Any, weights: Any) -> Columns:
+    """One pass over the data, about a rough centre and size that keep the squares accurate."""
+    table = values.reshape(-1, values.shape[-1])
+    count, width = table.shape
+    weights = xp.ones(len(values), values.dtype) if weights is None else weights
+    roots = xp.repeat(xp.sqrt(weights).astype(values.dtype), count // len(values))
+    centre = table[xp.argmax(roots)]
+    sample = np.linspace(0, count - 1, min(count, _SAMPLE)).astype(np.int32)
+    size = xp.where(roots[sample, None] > 0, abs(table[sample] - centre[None]), 0).max(0)
+    size = xp.where(size > 0, size, xp.where(size.max() > 0, size.max(), 1))
+    length = min(count, max(1, _BLOCK // width))
+
+    def sums(rows: Any, root: Any) -> Any:
+        offsets = (rows - centre[None]) * root[:, None] * (1 / size)[None]
+        return xp.stack([root @ offsets, xp.ones_like(root) @ xp.square(offsets)])
+
+    def block(first: Array) -> Array:
+        start = jnp.minimum(first, count - length)  # The last block overlaps the one before it.
+        rows, root = (lax.dynamic_slice_in_dim(x, start, length) for x in (table, roots))
+        return sums(rows, jnp.where(start + jnp.arange(length, dtype=np.int32) >= first, root, 0))
+
+    starts = np.arange(0, count, length, dtype=np.int32)
+    totals = sums(table, roots) if xp is np else lax.map(block, starts).sum(0)
+    first, second = totals / count
+    return Columns(centre + size * first, size * xp.sqrt(xp.maximum(second - first * first, 0)))
+
+
+_measure_on_device = jax.jit(functools.partial(_measure, jnp))
+
+
+def measure(values: Any, weights: Any) -> Columns:
+    """The statistics of the last axis, for weights of mean one; in NumPy unless traced."""
+    if isinstance(values, np.ndarray) and values.dtype == np.float64:  # JAX might narrow these.
+        return _measure(np, values, weights)
+    with jax.ensure_compile_time_eval():
+        columns = _measure_on_device(values, weights)
+    return columns if is_traced(columns) else Columns(*map(np.asarray, columns))
+
+
+def _examine(raw: Any, values: Any, weights: Any, checks: Checks, name: str) -> Columns:
+    """Measure ``values``, and refuse them if casting them from ``raw`` has lost what they say."""
+    columns = measure(values, weights)
+    if is_traced(columns):
+        checks.finite(values, name)
+    elif not np.isfinite(columns).all():  # Only then look at each row.
+        checks.finite(values, name)
+        raise ValueError(
+            f"{name} has values too far apart for {values.dtype} in column "
+            f"{np.isfinite(columns).all(0).argmin()}; look for a marker of missing values"
+        )
+    else:
+        _check_resolution(raw, weights, columns, name)
+    return columns
+
+
+def _check_resolution(raw: Any, weights: Any, columns: Columns, name: str) -> None:
+    """Refuse a column whose variation is lost in the rounding of its mean."""
+    dtype = columns.mean.dtype
+    if raw.dtype == dtype and columns.varies.any():  # Then the others are constants with noise.
+        return
+    blurred = columns.deviation < 64 * np.finfo(dtype).eps * abs(columns.mean)
+    counted = slice(None) if weights is None else np.asarray(weights) > 0
+    for column in np.flatnonzero(blurred):
+        exact = np.asarray(raw).reshape(len(raw), -1, len(blurred))[counted, :, column]
+        if np.ptp(exact.astype(float)) > 1e-13 * abs(columns.mean[column]):
+            raise ValueError(
+                f"{name} varies too little about its mean of {columns.mean[column]:.3g} in column "
+                f"{column} for {dtype}; subtract the mean, or use jax.enable_x64"
+            )
+
+
+class Affine(NamedTuple):
+    """``standardised = (raw - shift) / scale``."""
+
+    shift: Array
+    scale: Array
+
+    def standardise(self, raw: Array) -> Array:
+        """Apply it along the last axis."""
+        shift, scale = (
+            value.reshape((1,) * (raw.ndim - value.ndim) + value.shape) for value in self
+        )
+        return (raw - shift) / scale
+
+
+def affine(
+    columns: Columns, *, one_scale: bool = False, centred: bool = True, always: bool = False
+) -> Affine | None:
+    """``None`` if the data are known to be fine as they are, unless ``always``."""
+    xp: Any = jnp if is_traced(columns) else np
+    mean, varies = columns.mean, columns.varies
+    deviation = xp.where(varies, columns.deviation, 0)
+    largest = xp.where(varies.any(), deviation.max(), 1)
+    overall = largest * xp.sqrt(xp.mean(xp.square(deviation / largest)))
+    fine = (overall >= 0.5) & (overall <= 2) & (abs(mean).max() <= 1) & (not always)
+    if xp is np and fine:
+        return None
+    if one_scale:
+        size = xp.where(abs(mean).max() > 0, abs(mean).max(), 1)
+        scale = xp.where(varies.any(), overall, size)
+    else:  # A constant column teaches nothing, so its weights should stay small in raw units too.
+        scale = xp.where(varies, deviation, xp.maximum(abs(mean), largest))
+        scale = scale if centred else xp.hypot(scale, mean)
+    shift = mean if centred else xp.zeros_like(mean)
+    return Affine(*(xp.where(fine, a, b).astype(mean.dtype) for a, b in ((0, shift), (1, scale))))
+
+
+class Scaling(NamedTuple):
+    """The coordinates of the inputs and of the targets; ``None`` leaves them raw."""
+
+    x: Affine | None = None
+    y: Affine | None = None
+
+    @property
+    def changes_nothing(self) -> bool:
+        """Whether both are raw."""
+        return self.x is None and self.y is None
+
+    def standardise(self, rows: Rows) -> Rows:
+        """Rows in the coordinates of training."""
+        if self.x is not None:
+            rows = rows._replace(
+                patterns=rows.patterns._replace(x=self.x.standardise(rows.patterns.x))
+            )
+        return rows if self.y is None else rows._replace(targets=self.y.standardise(rows.targets))
+
+    def fold(self, net: Network, params: Tree) -> Tree:
+        """The same network, for raw data."""
+        return net.rescale(params, self.x, self.y)
+
+    def unfold(self, net: Network, params: Tree) -> Tree:
+        """The same network, for standardised data."""
+        return net.rescale(params, *(a and Affine(-a.shift / a.scale, 1 / a.scale) for a in self))
+
+    @property
+    def unit(self) -> Array | float:
+        """The raw squared error, for one of 1 in these coordinates."""
+        return 1.0 if self.y is None else jnp.square(self.y.scale)
+
+
+def choose_scaling(model: Model, rows: Rows, raw_x: Any, raw_y: Any, checks: Checks) -> Scaling:
+    """Standardise what needs it, where the network can take the change into its weights.
+
+    The same pass over the inputs checks that they are finite.
+    """
+    net, x, y = model.net, None, None
+    if net.first_input_row is not None:
+        columns = _examine(raw_x, rows.patterns.x, rows.weights, checks, "x")
+        # Centring is folded into the first bias, so that must be free to change.
+        x = affine(columns, one_scale=False, centred=model.partition.like[0]["b"] is not None)
+    else:
+        checks.finite(rows.patterns.x, "x")
+    if model.loss == squared_error and net.has_linear_output:
+        columns = _examine(raw_y, rows.targets, rows.weights, checks, "y")
+        y = affine(columns, one_scale=True, centred=True)
+    return Scaling(x, y)

@@ -1,0 +1,62 @@
+"""Which leaves of a model's parameters are trained."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import GetAttrKey, keystr
+
+from jaxadapt.arguments import check_partition
+from jaxadapt.trees import Partition, Tree, is_array, spread
+
+Trainable = Tree | Callable[[str], bool]
+
+BATCH_NORM_ADVICE = (
+    "A model sees one pattern at a time, so use layer norm or group norm instead; or run batch "
+    "norm in inference mode, with its statistics frozen by trainable=."
+)
+
+_STATISTICS_PATH = re.compile(r"batch_stats|(running|moving)_(mean|var)")
+_STATISTICS_TYPE = re.compile(r"flax\..*\.BatchStat|equinox\..*\.State(Index)?")
+
+
+def partition_of(params: Tree, trainable: Trainable) -> Partition:
+    """Free the leaves that are to be trained."""
+    items, structure = jax.tree.flatten_with_path(params)
+    if callable(trainable) and jax.tree_util.all_leaves([trainable]):
+        flags = [trainable(keystr(path)) for path, _ in items]
+    else:
+        flags = spread(True if trainable is None else trainable, structure, "trainable")
+    if not all(isinstance(flag, bool | np.bool) for flag in flags):
+        raise TypeError("trainable must give one True or False for each whole leaf")
+    wanted = [flag and not _is_setting(*item) for flag, item in zip(flags, items, strict=True)]
+    partition = Partition.of(params, wanted)
+    check_partition(partition, "params" if trainable is None else "the trainable part")
+    _refuse_statistics(params, partition)
+    return partition
+
+
+def _is_setting(path: tuple, leaf: Any) -> bool:
+    """A Python float in an object, such as a dropout rate, is a setting and not a weight."""
+    return bool(path) and isinstance(path[-1], GetAttrKey) and not is_array(leaf)
+
+
+def _holds_statistics(node: Any) -> bool:
+    return bool(_STATISTICS_TYPE.fullmatch(f"{type(node).__module__}.{type(node).__name__}"))
+
+
+def _refuse_statistics(params: Tree, partition: Partition) -> None:
+    nodes = jax.tree.leaves_with_path(params, is_leaf=_holds_statistics)
+    holders = tuple(keystr(path) for path, node in nodes if _holds_statistics(node))
+    found = [
+        f"params{name}"
+        for name in partition.names
+        if name.startswith(holders) or _STATISTICS_PATH.search(name)
+    ]
+    if found:
+        raise ValueError(
+            f"{', '.join(found)} are running statistics, as of batch norm, which training must "
+            f"not move. {BATCH_NORM_ADVICE}"
+        )

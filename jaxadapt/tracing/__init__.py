@@ -1,1 +1,0 @@
-"""Reading users' functions through their jaxprs."""
