@@ -54,7 +54,7 @@ class Setup:
 
     def problem(self, rounds: Array, loss: Array | float = np.inf) -> Problem:
         """The problem after so many rounds. Of the objective it knows only the start's loss."""
-        trials = rounds * (self.candidates - self.noisy) - (not self.noisy)
+        trials = rounds * (self.candidates - self.noisy) - int(not self.noisy)
         return Problem(
             loss=lambda point: jnp.asarray(loss, point.dtype),
             params=lambda point: self.space.parts(self.context, point)[0],
