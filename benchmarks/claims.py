@@ -143,7 +143,7 @@ def page(results, seeds, budget):
         batch=BATCH,
         near=NEAR,
         version=jax.__version__,
-        targets=" and ".join(f"{task.target} for {task.name}" for task in all_tasks()),
+        targets="; ".join(f"{task.name}: {task.target}" for task in all_tasks()),
         neurons=claim("ratio of passes", speed_up, ("weights", "neurons")),
         forecast=claim(
             "ratio of passes",
@@ -207,7 +207,7 @@ reuse the layers below.
 "Weights" and "neurons" are `ja.classic.weight_search` and `ja.classic.neuron_search`; "modern" is
 `ja.neuron_search`. All use batches of {batch}, tanh, and half the squared error, with one-hot
 targets for classes. Parity has four bits, on a 4-8-1 network.
-The target loss, on the whole set, of each task: {targets}.
+The targets are losses on the whole set ({targets}).
 
 With minibatches the target is checked only every so many steps, so fast runs can tie.
 Each entrant's step size or learning rate is constant, and is the best of four on separate seeds.

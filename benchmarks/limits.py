@@ -70,7 +70,7 @@ def checks(quick):
     def check():
         found = data.Checks()
         rows = models.rows_for(shaped, moved, y, None, found)
-        return scaling.choose_scaling(shaped.model, rows, x, y, found)
+        return scaling.choose_scaling(shaped.model, 10, rows, x, y, found)
 
     def fit():
         return ja.fit(jax.random.key(0), net, x, y, loss=loss, steps=steps, batch_size=512)

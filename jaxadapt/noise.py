@@ -15,6 +15,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxadapt.trees import plain
+
 Shape = tuple[int, ...]
 Law = Callable[[Array, Shape, DTypeLike], Array]
 """``law(key, shape, dtype)`` draws noise, as ``jax.random.normal`` does."""
@@ -47,10 +49,10 @@ def as_key(key: Array) -> Array:
             "For several runs pass restarts=, or use jax.vmap."
         )
     if str(jax.random.key_impl(key)) == "threefry2x32":
-        return key
+        return plain(key)
     # Other generators are not exact under vmap, so take their words and not their draws.
     words = jax.random.key_data(key)
-    return functools.reduce(derive, words, wrap(words[:2]))
+    return functools.reduce(derive, words, wrap(jnp.resize(words, 2)))
 
 
 @functools.partial(jax.jit, inline=True)

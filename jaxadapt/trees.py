@@ -45,6 +45,11 @@ def is_floating(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jnp.floating)
 
 
+def is_key(x: Any) -> bool:
+    """Whether an array, or its type, holds PRNG keys."""
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def is_traced(tree: Tree) -> bool:
     """Whether any value in the tree is unknown, because the caller is inside a transformation."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
@@ -61,8 +66,30 @@ def check_integers_fit(array: Any, dtype: Any, name: str) -> None:
             )
 
 
+def plain(value: Any) -> Any:
+    """The value with anything masked as NaN, and on the host if it lies on a mesh of devices."""
+    if isinstance(value, jax.core.Tracer):
+        return value
+    if (
+        isinstance(value, Array)
+        and getattr(value.sharding, "mesh", None)
+        and value.sharding.num_devices > 1
+    ):
+        if is_key(value):
+            return jax.random.wrap_key_data(
+                plain(jax.random.key_data(value)), impl=jax.random.key_impl(value)
+            )
+        return np.asarray(value)
+    if isinstance(value, list | tuple) and any(isinstance(row, np.ma.MaskedArray) for row in value):
+        return [plain(row) for row in value]
+    if np.ma.is_masked(value):
+        return np.ma.filled(value.astype(np.result_type(value.dtype, np.float32)), np.nan)
+    return value
+
+
 def canonical(leaf: Any, name: str = "the arguments") -> Any:
     """A number or an array with the dtype that JAX would give it, without going to a device."""
+    leaf = plain(leaf)
     if isinstance(leaf, Array):
         return leaf.astype(leaf.dtype) if jax.typeof(leaf).weak_type else leaf
     leaf = np.asarray(leaf)
@@ -146,6 +173,8 @@ class Partition:
     names: tuple[str, ...]
     """The path of each free leaf."""
     free_shapes: tuple[jax.ShapeDtypeStruct, ...]
+    generators: tuple[str | None, ...] = ()
+    """For each frozen leaf that is a key, its generator. The part holds the key's data."""
 
     @classmethod
     def of(cls, tree: Tree, wanted: Sequence[bool] | None = None) -> "Partition":
@@ -161,6 +190,11 @@ class Partition:
             tuple(x for (_, x), role in zip(items, roles, strict=True) if role is Role.STATIC),
             tuple(jax.tree_util.keystr(path) for path, _ in free),
             tuple(shapes([canonical(leaf) for _, leaf in free])),
+            tuple(
+                str(jax.random.key_impl(leaf)) if is_key(leaf) else None
+                for (_, leaf), role in zip(items, roles, strict=True)
+                if role is Role.FROZEN
+            ),
         )
 
     @property
@@ -185,7 +219,7 @@ class Partition:
         """The free part and the frozen part."""
         leaves = self.structure.flatten_up_to(tree)
         free, frozen = (
-            self.fill([canonical(leaf) for leaf in self.pick(leaves, role)], role)
+            self.fill([canonical(_without_key(leaf)) for leaf in self.pick(leaves, role)], role)
             for role in (Role.FREE, Role.FROZEN)
         )
         return free, frozen
@@ -194,7 +228,7 @@ class Partition:
         """The whole tree."""
         supply = {
             Role.FREE: iter(jax.tree.leaves(free)),
-            Role.FROZEN: iter(jax.tree.leaves(frozen)),
+            Role.FROZEN: map(_as_key, jax.tree.leaves(frozen), self.generators),
             Role.STATIC: iter(self.objects),
         }
         return self.structure.unflatten(next(supply[role]) for role in self.roles)
@@ -208,6 +242,16 @@ class Partition:
         """The whole tree, with the free leaves cut from the last axis of ``vectors``."""
         pieces = zip(unravel(vectors, self.free_shapes), self.free_shapes, strict=True)
         return self.merge([piece.astype(like.dtype, copy=False) for piece, like in pieces], frozen)
+
+
+def _without_key(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if isinstance(leaf, Array) and is_key(leaf) else leaf
+
+
+def _as_key(leaf: Any, generator: str | None) -> Any:
+    if generator is None or isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf
+    return jax.random.wrap_key_data(leaf, impl=generator)
 
 
 def _role(leaf: Any, wanted: bool) -> Role:

@@ -12,6 +12,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxadapt as ja
 from jaxadapt.runtime import checkpoints, progress, runner
@@ -106,13 +107,20 @@ def on_four_devices(path):
     widths, start = [], runner.Runner.start
 
     def note(self, *arguments):
-        start(self, *arguments)
+        faults = start(self, *arguments)
         widths.append(len(self.blocks[0].state[0].sharding.device_set))
+        return faults
 
     runner.Runner.start = note
     results = {count: minimize(restarts=count) for count in (1, 6, 101)}
     minimize(restarts=101, steps=37, checkpoint=f"{path}.checkpoint")
     resumed = minimize(restarts=101, checkpoint=f"{path}.checkpoint")
+    mesh, expected = jax.make_mesh((4,), ("data",)), fit(restarts=3, steps=5)
+    sharded = jax.device_put(X, jax.NamedSharding(mesh, jax.P("data")))
+    assert_identical(fit(restarts=3, steps=5, x=sharded), expected)
+    with jax.set_mesh(mesh):
+        under_a_mesh = fit(restarts=3, steps=5, x=sharded), minimize(start=jnp.ones(3), restarts=1)
+    assert_identical(under_a_mesh[0], expected)
     ja.save(path, (results, resumed, widths[:3]))
 
 
@@ -137,6 +145,8 @@ def as_one_of_two_hosts(index, port, path):
     if index == "1":  # As if killed before its first write.
         os.remove(f"{path}.checkpoint.1")
     ja.save(f"{path}.{index}", (study(**options), minimize(restarts=71)))
+    with pytest.raises(ValueError, match=r"another process .* another key"):
+        minimize(seed=int(index), restarts=71)
     jax.distributed.shutdown()
 
 

@@ -5,6 +5,7 @@ import functools
 import math
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,10 @@ _LANES, _FEWEST_FOR_LANES = 64, 16  # Part-filled vectors are slower than one re
 _TINY, _CACHE = 2**12, 2**20
 # A CPU is its own host, so a test costs it nothing, while each step past a record is wasted.
 _SCAN_LENGTH = {"cpu": 1, "accelerator": 8}
+_CGROUP_LIMITS = (
+    Path("/sys/fs/cgroup/memory.max"),
+    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
+)
 _MOST_IN_A_BLOCK = {"cpu": 256, "accelerator": 2**18}
 
 
@@ -34,6 +39,8 @@ class Workload(NamedTuple):
     peak_bytes: int
     calls_python: bool
     calls_lapack: bool
+    guards_a_loop: bool
+    """Whether a ``cond`` holds a ``while``. Under ``vmap`` it would run unguarded."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,7 +140,7 @@ def _alone(function: Callable) -> Callable:
 
 @functools.cache
 def _mesh(devices: tuple[Any, ...]) -> jax.sharding.Mesh:
-    return jax.make_mesh((len(devices),), ("run",), (AxisType.Auto,), devices=devices)
+    return jax.sharding.Mesh(devices, ("run",), axis_types=(AxisType.Auto,))  # In any number.
 
 
 def local_devices() -> list[Any]:
@@ -153,9 +160,18 @@ def memory(device: Any) -> float:
     """A device's memory in bytes, as far as the platform tells."""
     if limit := (device.memory_stats() or {}).get("bytes_limit"):
         return limit
-    if hasattr(os, "sysconf"):
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return math.inf
+    installed = (
+        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if hasattr(os, "sysconf")
+        else math.inf
+    )
+    return min(installed, _container_limit())
+
+
+@functools.cache
+def _container_limit() -> float:
+    texts = (path.read_text().strip() for path in _CGROUP_LIMITS if path.exists())
+    return min((int(text) for text in texts if text.isdigit()), default=math.inf)
 
 
 def choose(name: str, workload: Workload, restarts: int, devices: list[Any]) -> Engine:
@@ -173,10 +189,12 @@ def choose(name: str, workload: Workload, restarts: int, devices: list[Any]) -> 
     on_cpu = devices[0].platform == "cpu"
     fitting = max(1, int(min(memory(devices[0]) / 8 / workload.peak_bytes, 2**31)))
     threads = min(cores(), fitting) if on_cpu and len(devices) == 1 else 1
-    threads = 1 if workload.calls_python else threads
+    threads = 1 if workload.calls_python or workload.calls_lapack else threads
     each = -(-restarts // len(devices))
     most = min(fitting // threads, _MOST_IN_A_BLOCK["cpu" if on_cpu else "accelerator"])
-    if on_cpu and workload.calls_lapack:  # Batched LAPACK calls can deadlock XLA's thread pool.
+    if workload.guards_a_loop and not name.startswith("fused"):
+        name, block = "vmap", 1
+    elif on_cpu and workload.calls_lapack:  # Several LAPACK calls at once can deadlock XLA's pool.
         block = 1
     elif on_cpu and name == "lanes":
         block = _LANES if each >= _FEWEST_FOR_LANES and most >= _LANES else 1

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 # The first removes optimisation barriers before fusion; the second cannot compile any left.
 _AGAINST_BARRIERS = ["cse_barrier_expander", "small-while-loop-hoisting"]
@@ -29,4 +30,17 @@ def full_precision() -> Iterator[None]:
     Accelerators default to TF32 or bfloat16, whose rounding can swamp the effect of a trial.
     """
     with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
+        yield
+
+
+@contextlib.contextmanager
+def own_settings() -> Iterator[None]:
+    """At full precision, compiled, and on our own mesh, whatever the caller has set.
+
+    Inside a caller's ``jit`` the mesh stays theirs.
+    """
+    on_a_mesh = not jax.sharding.get_abstract_mesh().empty
+    leaves_mesh = on_a_mesh and not isinstance(jnp.zeros(()), jax.core.Tracer)
+    mesh = jax.set_mesh(None) if leaves_mesh else contextlib.nullcontext()
+    with full_precision(), jax.disable_jit(False), mesh:
         yield

@@ -26,3 +26,16 @@ def pool(tree: Any, count: int) -> Any:
 def own_path(path: str) -> str:
     """A file name that no other process uses."""
     return path if jax.process_count() == 1 else f"{path}.{jax.process_index()}"
+
+
+def check_same(fingerprint: dict[str, str]) -> None:
+    """Raise in every process unless all have the same hexadecimal digests."""
+    mine = np.array([[int(value[:7], 16) for value in fingerprint.values()]], np.int32)
+    for name, same in zip(
+        fingerprint, (pool(mine, jax.process_count()) == mine).all(0), strict=True
+    ):
+        if not same:
+            raise ValueError(
+                f"another process of jax.distributed runs with {name}. They share out the restarts "
+                "of one call, so all must make the same call."
+            )

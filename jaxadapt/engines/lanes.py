@@ -21,13 +21,13 @@ from jaxadapt.engines.jaxpr import interpreter
 from jaxadapt.engines.jaxpr.interpreter import (
     Program,
     bind,
-    is_key,
     is_threefry,
     split_scan,
     split_while,
     types,
 )
 from jaxadapt.engines.jaxpr.primitives import ELEMENTWISE, REDUCTIONS
+from jaxadapt.trees import is_key
 
 _LOG = logging.getLogger("jaxadapt")
 _MAX_TERMS = 32  # A longer sum is not written out, to bound the time to compile.

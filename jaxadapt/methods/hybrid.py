@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,6 @@ from jaxadapt.pieces import opening, primitive
 from jaxadapt.trees import Tree
 
 _RATE = 1e-2
-_EPSILON = 1e-16  # Far below Adam's usual, so that the loss may have any likely units.
 _USUAL_SIZE, _SHARES = 0.15, (0.1, 2.0)  # A fan-in of about 50 gets the full rate.
 
 
@@ -49,6 +48,16 @@ class Hybrid(Backprop):
     """See `hybrid`."""
 
     name: ClassVar[str] = "hybrid"
+
+    @property
+    def chain(self) -> descent.Chain:
+        """The default optimizer ignores a constant scale too."""
+        chain = super().chain
+        return chain._replace(normalises=True) if self.optimizer is _adam_by_leaf_size else chain
+
+    def extras(self, batch: Batch, loss: Array, gradient: Tree) -> dict[str, Any]:
+        """A line search would follow the true gradient, which is zero."""
+        return {"value": loss}
 
     def loss_and_gradient(self, batch: Batch, point: Tree) -> tuple[Array, Tree]:
         """The batch's mean loss, and its gradient with each piece's slope found by trials."""
@@ -84,7 +93,7 @@ def _adam_by_leaf_size(rate: Array) -> optax.GradientTransformation:
         lambda params: jax.tree.map(share, params),
         lambda updates, shares, params=None: (jax.tree.map(jnp.multiply, updates, shares), shares),
     )
-    return optax.chain(optax.adam(rate, eps=_EPSILON), by_size)
+    return optax.chain(optax.adam(rate), by_size)
 
 
 def hybrid(

@@ -73,8 +73,8 @@ def _listed(batch: Batch, faults: dict[str, frozenset[int]]) -> str:
     return "; ".join(f"{_names(batch, some)} {fault}" for fault, some in faults.items() if some)
 
 
-def trained_sites(batch: Batch, point: Tree) -> list[bool]:
-    """For each site, whether a trained leaf feeds it. Raises if the taps miss a leaf."""
+def feeding_leaves(batch: Batch, point: Tree) -> list[frozenset[int]]:
+    """For each site, the trained leaves that feed it. Raises if the taps miss a leaf."""
     model, pattern = batch.model, batch.first_row.patterns
 
     def forward(point: Tree) -> tuple[Array, Tree]:
@@ -97,7 +97,7 @@ def trained_sites(batch: Batch, point: Tree) -> list[bool]:
             "just before each activation and on the output, round weights with ja.quantise, "
             "freeze these leaves with trainable=, or use method=ja.weight_search()."
         )
-    return [bool(site.smooth) for site in sites]
+    return [site.smooth for site in sites]
 
 
 def is_stepped(batch: Batch, params: Tree, site: int) -> bool:

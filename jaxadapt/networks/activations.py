@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxadapt.engines.jaxpr import dataflow
+from jaxadapt.storage.nodes import CONSTANTS
 
 Function = Callable[[Array], Array]
 
@@ -22,7 +23,11 @@ class Activation:
 
     def __call__(self, pre_activation: ArrayLike) -> Array:
         """The neurons' activity."""
-        return self.function(jnp.asarray(pre_activation))
+        if self.derivative is None or self in BUILT_IN.values():
+            return self.function(jnp.asarray(pre_activation))
+        own = jax.custom_jvp(lambda a: self.activity(a))
+        own.defjvps(lambda tangent, _, a: self.pull_back(a, tangent))
+        return own(jnp.asarray(pre_activation, jnp.result_type(pre_activation, 1.0)))
 
     def __repr__(self) -> str:
         return getattr(self.function, "__name__", "activation").lstrip("_")
@@ -44,7 +49,7 @@ class Activation:
 
     def is_elementwise(self, layer: jax.ShapeDtypeStruct) -> bool:
         """Whether each neuron's activity provably depends on its own pre-activation alone."""
-        built_in = self in (tanh, logistic, relu, identity, sign, heaviside)
+        built_in = self in BUILT_IN.values()
         return built_in or dataflow.is_elementwise(self.activity, layer)
 
     def is_smooth(self, layer: Array | jax.ShapeDtypeStruct) -> bool:
@@ -53,7 +58,7 @@ class Activation:
 
 
 def activation(function: Function, derivative: Function | None = None) -> Activation:
-    """An activation with an elementwise derivative of your own, which only `backprop` uses.
+    """An activation with an elementwise derivative of your own, for `backprop` and ``jax.grad``.
 
     A plain callable works as an activation too, and is then differentiated by JAX. A derivative
     that is not the true one gives a straight-through estimator:
@@ -130,3 +135,6 @@ sign = Activation(_sign)
 
 heaviside = Activation(_heaviside)
 """0 below zero, and 1 from zero up."""
+
+BUILT_IN = {repr(one): one for one in (tanh, logistic, relu, identity, sign, heaviside)}
+CONSTANTS.update(BUILT_IN)

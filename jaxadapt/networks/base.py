@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxadapt.engines.jaxpr import cache
 from jaxadapt.networks.taps import RecordingTap, Tap
-from jaxadapt.trees import Tree, is_array, working_dtype
+from jaxadapt.trees import Tree, is_array, is_traced, plain, working_dtype
 
 if TYPE_CHECKING:
     from jaxadapt.networks.batch import Batch
@@ -76,10 +76,14 @@ class Network(abc.ABC):
     def apply(self, params: Tree, x: ArrayLike) -> Array:
         """The output for one pattern, or for a batch of patterns along leading axes."""
         self.check_params(params)
+        x = plain(x)
         x = x if isinstance(x, Array) else np.asarray(x)
         x = x.reshape(self.arrange(x.shape))
-        x = jnp.asarray(x.astype(self.input_dtype(params, x.dtype), copy=False))
-        return _apply(self, params, x)
+        return at_own_precision(lambda: _apply(self, params, self.read(params, x)), params, x)
+
+    def read(self, params: Tree, x: Any) -> Array:
+        """An input in the dtype in which the network reads it."""
+        return jnp.asarray(x.astype(self.input_dtype(params, x.dtype), copy=False))
 
     def trace(self, params: Tree, pattern: Pattern, offsets: Tree = None) -> Trace:
         """Run one pattern, adding ``offsets`` at the taps."""
@@ -118,7 +122,7 @@ class Network(abc.ABC):
 
     def loss_and_gradient(self, batch: "Batch", point: Tree) -> tuple[Array, Tree]:
         """A batch's mean loss and its gradient."""
-        return jax.value_and_grad(lambda p: batch.mean_score(batch.outputs(batch.params(p))))(point)
+        return jax.value_and_grad(batch.loss_at)(point)
 
     def is_smooth(self) -> bool | None:
         """Whether an error can pass back to every weight; ``None`` if only the jaxpr can tell."""
@@ -175,6 +179,18 @@ class Shortcut(NamedTuple):
     """How each neuron's activity answers a step of its own."""
     score_each: Callable[[Array, Callable[[Array], Array]], Array]
     """A score of the output, when each activity in turn is changed by so much."""
+
+
+def at_own_precision(compute: Callable[[], Tree], params: Tree, x: Any) -> Tree:
+    """Float64 weights, which may be far from unit size, are applied in float64 even if x64 is off.
+
+    The result is then NumPy's, as JAX could not go on with it.
+    """
+    wide = any(is_array(leaf) and leaf.dtype == np.float64 for leaf in jax.tree.leaves(params))
+    if not wide or jax.enable_x64.value or is_traced((params, x, jnp.zeros(()))):
+        return compute()
+    with jax.enable_x64():
+        return jax.tree.map(np.asarray, compute())
 
 
 @cache.jitted

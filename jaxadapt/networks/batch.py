@@ -53,6 +53,8 @@ class Model:
     """Roughly how many numbers the forward pass of one pattern holds."""
     stochastic: bool
     """Whether the network reads ``tap.key``."""
+    calls_python: bool
+    """Whether it runs a function on the host, which may be a device."""
 
     def _loss(self, output: Array, target: Array) -> Array:
         return jnp.asarray(self.loss(output, target)).reshape(()).astype(_wide(output))
@@ -139,6 +141,10 @@ class Batch(NamedTuple):
         """Every pattern's output."""
         forward = self.model.net.forward
         return jax.vmap(lambda one: forward(params, one, Tap(one.key)))(self.rows.patterns)
+
+    def loss_at(self, point: Tree) -> Array:
+        """The mean loss, for the trained leaves at a point."""
+        return self.mean_score(self.outputs(self.params(point)))
 
     def trace(self, params: Tree) -> Trace:
         """Run every pattern."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxadapt import noise
+from jaxadapt import noise, storage
 from jaxadapt.arguments import whole_number
 from jaxadapt.engines.scalars import scalarised
 from jaxadapt.networks import activations
@@ -178,3 +178,6 @@ def mlp(
         activations.activation(output),
         check_initialiser(initialiser),
     )
+
+
+storage.register(Layered, "mlp", whole=True)

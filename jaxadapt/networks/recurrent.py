@@ -10,14 +10,14 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxadapt import noise
+from jaxadapt import noise, storage
 from jaxadapt.arguments import whole_number
 from jaxadapt.networks import activations
 from jaxadapt.networks.activations import Activation, Function
-from jaxadapt.networks.base import Layer, Pattern, Trace
+from jaxadapt.networks.base import Layer, Pattern, Trace, at_own_precision
 from jaxadapt.networks.built_in import BuiltIn, Initialiser, affine, check_initialiser, random_layer
 from jaxadapt.networks.taps import Tap
-from jaxadapt.trees import Tree
+from jaxadapt.trees import Tree, plain
 
 # A held pattern has few ticks in which to mix. On a sequence, a gain below 1 lets old inputs fade.
 _HELD_GAIN, _SEQUENCE_GAIN = 1.5, 0.9
@@ -153,7 +153,12 @@ class Recurrent(BuiltIn):
     ) -> tuple[Array, Array]:
         """Run one pattern on from ``activity``; return the output and the activity at its end."""
         self.check_params(params)
-        x = jnp.asarray(x, self.input_dtype(params, None))
+        return at_own_precision(lambda: self._resume(params, x, activity), params, (x, activity))
+
+    def _resume(
+        self, params: list[Layer], x: ArrayLike, activity: Array | None
+    ) -> tuple[Array, Array]:
+        x = jnp.asarray(plain(x), self.input_dtype(params, None))
         x = x.reshape(self.arrange(x.shape))
         if x.ndim != self.ndim:
             raise ValueError(f"resume takes one pattern, not {x.shape}; map it with jax.vmap")
@@ -249,3 +254,6 @@ def recurrent(
         bool(readout),
         check_initialiser(initialiser),
     )
+
+
+storage.register(Recurrent, "recurrent", whole=True)

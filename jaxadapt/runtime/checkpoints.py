@@ -1,16 +1,20 @@
 """Checkpoints: the whole state of a run in one file, with a fingerprint of what was being run."""
 
+import contextlib
 import dataclasses
 import math
 import os
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxadapt import storage
 from jaxadapt.engines import hosts
+from jaxadapt.storage.container import hidden_name
 
 _SECONDS, _SHARE_OF_TIME = 1.5, 0.04  # A kill loses about the larger of these.
 _SHARE_OF_COST = 0.04  # Unless the state is so large that writing would take more than this.
@@ -26,6 +30,8 @@ class Saved(NamedTuple):
     step: int
     state: list[np.ndarray]
     records: dict[str, np.ndarray]
+    params: Any = None
+    """Each restart's current parameters, for the user; format 1 lacks them."""
 
 
 class Contents(NamedTuple):
@@ -72,12 +78,37 @@ class Checkpoint:
         folder = os.path.dirname(path)
         if os.path.isdir(path) or not os.path.isdir(folder) or not os.access(folder, os.W_OK):
             raise ValueError(f"checkpoint={path!r} must name a file in a folder that is writable")
-        path = hosts.own_path(path)
-        contents = storage.load(path) if os.path.exists(path) else Contents([])
+        checkpoint = cls(hosts.own_path(path), [], Clock())
+        checkpoint._read()
+        return checkpoint
+
+    def _read(self) -> None:
+        contents = storage.load(self.path) if os.path.exists(self.path) else Contents([])
         sound = isinstance(contents, Contents) and isinstance(contents.runs, list)
         if not sound or not all(map(_is_sound, contents.runs)):
-            raise ValueError(f"checkpoint={path!r} holds something else; choose another path")
-        return cls(path, contents.runs, Clock())
+            raise ValueError(f"checkpoint={self.path!r} holds something else; choose another path")
+        self.runs[:] = contents.runs
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other runs from the file, and read what any has written since it was opened."""
+        import filelock
+
+        lock = filelock.FileLock(f"{hidden_name(Path(self.path))}.lock")
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise ValueError(
+                f"checkpoint={self.path!r} is in use by another run; give each its own path"
+            ) from None
+        try:
+            if os.path.exists(self.path) and not self.clock.cost:  # Unless this call wrote it.
+                self._read()
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(lock.lock_file)
+            lock.release()
 
     def at(self, place: int) -> "Checkpoint":
         """The place of another of a study's runs."""
@@ -86,7 +117,8 @@ class Checkpoint:
     def refuse(self, reason: str) -> ValueError:
         """The error for a file that cannot be resumed."""
         return ValueError(
-            f"checkpoint={self.path!r} {reason}. Delete it to start afresh, or choose another path."
+            f"checkpoint={self.path!r} {reason}. Delete it to start afresh, or choose another "
+            f"path. Its parameters are ja.load(path).runs[{self.place}].params."
         )
 
     def resume(self, fingerprint: dict[str, str], steps: int) -> Saved | None:
@@ -109,7 +141,12 @@ class Checkpoint:
         """Replace the file. The old one stays whole until the new one is."""
         began = time.monotonic()
         self.runs[self.place : self.place + 1] = [collect()]
-        storage.save(self.path, Contents(self.runs))
+        try:
+            storage.save(self.path, Contents(self.runs))
+        except OSError as error:  # The run itself is worth more than its checkpoint.
+            warnings.warn(
+                f"the run goes on without a new checkpoint. {error.strerror}", stacklevel=2
+            )
         self.clock.written = time.monotonic()
         # A lone slow write, on a busy disk, should not put off all the later ones.
         self.clock.cost = min(self.clock.written - began, 2 * self.clock.cost or math.inf)
@@ -118,7 +155,7 @@ class Checkpoint:
 def _is_sound(saved: Any) -> bool:
     return (
         isinstance(saved, Saved)
-        and list(map(type, saved)) == [dict, str, int, int, list, dict]
+        and list(map(type, saved[:6])) == [dict, str, int, int, list, dict]
         and all(isinstance(digest, str) for digest in saved.fingerprint.values())
         and saved.step >= 0
     )

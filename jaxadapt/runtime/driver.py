@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from jax import Array
 from jaxadapt import noise
 from jaxadapt.core import Method
 from jaxadapt.engines import choice
-from jaxadapt.engines.compiler import full_precision
+from jaxadapt.engines.compiler import own_settings
 from jaxadapt.methods.reachability import Unreachable
 from jaxadapt.runtime import eager, traced
 from jaxadapt.runtime.options import Options, check_method, snapshot_metrics
@@ -27,7 +28,7 @@ from jaxadapt.tasks.base import ScoredTask
 from jaxadapt.trees import size_in_bytes
 
 
-@full_precision()
+@own_settings()
 def plan(
     key: Array,
     task: ScoredTask,
@@ -65,7 +66,11 @@ def _plan(
         snapshot_metrics(options.metrics, task.partition, task.shapes) if options.metrics else {},
     )
     signature = Signature.of(job, method)
-    horizon = _horizon(signature.analysis, options)
+    overhead = 0.0, 0
+    if options.max_evaluations is not None and signature.analysis.workload.calls_python:
+        job = dataclasses.replace(job, metered=True)
+        signature, overhead = Signature.of(job, method), job.supervision_cost(method)
+    horizon = _horizon(signature.analysis, options, *overhead)
     job = dataclasses.replace(job, horizon=np.int32(horizon))  # type: ignore[arg-type]
     times = history.record_steps(horizon, options.record_every)
     _check_memory(signature.analysis, options.restarts, len(times))
@@ -73,7 +78,7 @@ def _plan(
     return Plan(job, method, signature, seeds, horizon, times, options, task.partition)
 
 
-@full_precision()
+@own_settings()
 def run(plan: Plan) -> Result:
     """Run every restart."""
     pure, times = plan.is_traced, plan.times
@@ -90,8 +95,9 @@ def run(plan: Plan) -> Result:
         history.assemble(times, records, end.record, end.steps, xp),
         end.ranking,
         plan.method.name,
+        plan.signature.analysis.first_cost,
     )
-    result = traced.not_differentiable(result) if pure else jax.device_put(result)
+    result = traced.not_differentiable(result) if pure else _placed(result)
     return dataclasses.replace(
         result,
         params=plan.partition.merge(*result.params),
@@ -99,16 +105,24 @@ def run(plan: Plan) -> Result:
     )
 
 
-def _horizon(analysis: Analysis, options: Options) -> int:
-    """The number of steps, which ``max_evaluations`` may cut."""
+def _placed(result: Result) -> Result:
+    """On the default device, unless it would crowd that: many devices may have made it."""
+    device = choice.local_devices()[0]
+    fits = device.platform == "cpu" or size_in_bytes(result) < choice.memory(device) / 4
+    return jax.device_put(result) if fits else result
+
+
+def _horizon(analysis: Analysis, options: Options, each: float, once: int) -> int:
+    """The number of steps, which ``max_evaluations`` may cut; ``each`` and ``once`` add costs."""
     if options.max_evaluations is None or analysis.step_cost is None:
         return options.steps
-    if options.max_evaluations < analysis.first_cost + min(options.steps, 1) * analysis.step_cost:
+    first, step = analysis.first_cost + once, analysis.step_cost + math.ceil(each)
+    if options.max_evaluations < first + min(options.steps, 1) * step:
         raise ValueError(
             f"max_evaluations={options.max_evaluations:,} does not pay for one step, which takes "
-            f"{analysis.first_cost + analysis.step_cost:,}"
+            f"{first + step:,}"
         )
-    return min(options.steps, (options.max_evaluations - analysis.first_cost) // analysis.step_cost)
+    return min(options.steps, (options.max_evaluations - first) // step)
 
 
 def _evaluations(end: End, analysis: Analysis, horizon: int, pure: bool) -> Any:

@@ -7,6 +7,7 @@ import logging
 import jax
 import numpy as np
 
+from jaxadapt.contents import contents
 from jaxadapt.engines import blocks, choice, hosts
 from jaxadapt.engines.choice import Engine
 from jaxadapt.engines.jaxpr.snapshot import digest
@@ -37,6 +38,14 @@ def engine_for(plan: Plan, saved: Saved | None = None) -> Engine:
 
 def run(plan: Plan) -> tuple[End, dict]:
     """Every restart's end, and its records."""
+    checkpoint = plan.options.checkpoint
+    if jax.process_count() > 1:
+        hosts.check_same(_fingerprint(plan) | {"another number of steps": digest(plan.horizon)})
+    with contextlib.nullcontext() if checkpoint is None else checkpoint.held():
+        return _run(plan)
+
+
+def _run(plan: Plan) -> tuple[End, dict]:
     job, method, signature, seeds, horizon, times, options, _ = plan
     checkpoint, mine = options.checkpoint, hosts.share(len(seeds))
     fingerprint, saved = recall(plan)
@@ -47,6 +56,12 @@ def run(plan: Plan) -> tuple[End, dict]:
     size = len(mine) if checkpoint else engine.width * max(_WAVE // engine.width, engine.threads)
     waves = np.split(np.arange(len(mine)), range(size, len(mine), size))
 
+    faults = np.zeros(len(job.task.fault_messages), bool)
+
+    def refuse_faults() -> None:
+        """In every process if a start was bad in any, so that none waits for the others."""
+        job.task.refuse(hosts.pool(faults[None], jax.process_count()).any(0))
+
     def run_wave(number: int) -> tuple[np.ndarray, tuple[End, dict]]:
         chosen = mine[waves[number]]
         runner = Runner(job, signature, engine, len(chosen), times)
@@ -54,8 +69,12 @@ def run(plan: Plan) -> tuple[End, dict]:
             runner.resume(saved, checkpoint)
         else:
             settings = [np.broadcast_to(x, seeds.shape)[chosen] for x in jax.tree.leaves(method)]
-            runner.start(seeds[chosen], settings)
-        for _ in runner.chunks(horizon, checkpoint.clock.remaining if checkpoint else None):
+            faults[runner.start(seeds[chosen], settings)] = True
+        if number == 0:  # Processes differ in their waves, so they meet only here and at the end.
+            refuse_faults()
+        for _ in runner.chunks(
+            0 if faults.any() else horizon, checkpoint.clock.remaining if checkpoint else None
+        ):
             progress.show((number * horizon + runner.step) // len(waves), runner.lowest_loss)
             if checkpoint is not None and checkpoint.clock.remaining() <= 0:
                 checkpoint.write(lambda: runner.save(fingerprint))
@@ -66,6 +85,7 @@ def run(plan: Plan) -> tuple[End, dict]:
     with contextlib.closing(Progress(options.progress, horizon)) as progress:
         ends = map(run_wave, range(len(waves)))
         outcome = next(ends)[1] if len(waves) == 1 else blocks.gather(ends, len(mine))
+    refuse_faults()
     return hosts.pool(outcome, len(seeds))
 
 
@@ -103,4 +123,5 @@ def _fingerprint(plan: Plan) -> dict[str, str]:
         "another objective, network or loss, or another version of jaxadapt or JAX": (
             signature.analysis.digest
         ),
+        "another function on the host": digest(*contents(signature.analysis.callbacks, code=True)),
     }

@@ -18,9 +18,8 @@ from jaxadapt.engines.jaxpr.primitives import LAPACK, LOOPS
 from jaxadapt.search.restart import End, Job, Run
 from jaxadapt.trees import Tree, is_traced, shapes, size_in_bytes
 
-SLOTS = 32
-"""How many records one call of a compiled program can take."""
-
+_MOST_SLOTS, _SLOTS_BYTES = 32, 2**20  # Each call fills all its slots, so they must stay small.
+_MOST_CACHED_BYTES = 2**24  # Of the arrays that users' code closes over, which a program keeps.
 _TIME = jax.ShapeDtypeStruct((), np.int32)
 
 
@@ -37,6 +36,15 @@ class Analysis(NamedTuple):
     """Whether the sizes of its arrays bound the time of a step."""
     code: tuple[Any, ...]
     """The jaxprs of the start, a step and the finish."""
+
+    @property
+    def callbacks(self) -> tuple[Any, ...]:
+        """The Python functions that it calls."""
+        return tuple(call for program in self.code for call in snapshot.callbacks(program))
+
+    def slots(self, width: int) -> int:
+        """How many records one call on so many restarts can take."""
+        return max(1, min(_SLOTS_BYTES // (width * size_in_bytes(self.end.record)), _MOST_SLOTS))
 
     @property
     def digest(self) -> str:
@@ -69,10 +77,18 @@ def analyse(job: Job, method: Method) -> Analysis:
         peak_bytes=2 * size_in_bytes(run) + 3 * max(map(_largest_array, code)),
         calls_python=any(map(snapshot.callbacks, code)),
         calls_lapack=any(found & LAPACK for found in names),
+        guards_a_loop=any(map(_guards_a_loop, code)),
     )
     quick = not names[1] & LOOPS and not workload.calls_python
     first_cost = costs[0] if job.is_exact(method) else 0
     return Analysis(run, end, workload, first_cost, costs[0], quick, code)  # type: ignore[arg-type]
+
+
+def _guards_a_loop(program: Any) -> bool:
+    branches = (
+        b for e in equations(program) if e.primitive.name == "cond" for b in e.params["branches"]
+    )
+    return any(e.primitive.name == "while" for branch in branches for e in equations(branch))
 
 
 def _largest_array(program: Any) -> int:
@@ -88,6 +104,8 @@ class Signature:
     job: Job = dataclasses.field(compare=False)
     method: Method = dataclasses.field(compare=False)
     known: Analysis | None = dataclasses.field(compare=False)
+    programs: dict = dataclasses.field(compare=False, default_factory=dict)
+    """For each engine, if they are too large for the cache."""
 
     @classmethod
     def of(cls, job: Job, method: Method) -> "Signature":
@@ -101,9 +119,10 @@ class Signature:
         found = analyse(job, method)
         if is_traced([program.consts for program in found.code]):
             return cls(None, job, method, found)
-        python = tuple(call for program in found.code for call in snapshot.callbacks(program))
         text = snapshot.digest(structure)
-        return cls((text, found.digest, python, tuple(leaves), settings), job, method, found)
+        return cls(
+            (text, found.digest, found.callbacks, tuple(leaves), settings), job, method, found
+        )
 
     @property
     def analysis(self) -> Analysis:
@@ -159,6 +178,18 @@ class Programs(NamedTuple):
     start: Callable[[list, tuple[Any, Tree]], tuple[list, Array]]
     advance: Callable[[tuple[list, Any], list], tuple[list, dict[str, Array], Array]]
     finish: Callable[[list, list], list]
+    parts: Callable[[], Callable[[list, list], list]]
+    """Compiles, when first asked, the program that gives the current parameters."""
+
+
+def programs_for(signature: Signature, engine: Engine) -> Programs:
+    """The compiled programs. Those that hold a user's large arrays are freed with the signature."""
+    code = () if signature.known is None else signature.known.code
+    if size_in_bytes([program.consts for program in code]) <= _MOST_CACHED_BYTES:
+        return compile_programs(signature, engine)
+    if engine not in signature.programs:
+        signature.programs[engine] = compile_programs.__wrapped__(signature, engine)
+    return signature.programs[engine]
 
 
 @functools.lru_cache(maxsize=32)
@@ -187,12 +218,18 @@ def compile_programs(signature: Signature, engine: Engine) -> Programs:
             engine.map(jax.tree.unflatten(job, leaves).finish)(jax.tree.unflatten(run, block))
         )
 
+    def parts(leaves: list, block: list) -> list:
+        return jax.tree.leaves(
+            engine.map(jax.tree.unflatten(job, leaves)._parts)(jax.tree.unflatten(run, block))
+        )
+
     def wide(tree: Tree) -> Tree:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct((engine.width, *x.shape), x.dtype), tree)
 
-    times = jax.ShapeDtypeStruct((3 + SLOTS,), np.int32)
+    times = jax.ShapeDtypeStruct((3 + signature.analysis.slots(engine.width),), np.int32)
     return Programs(
         engine.compile(start, job_leaves, wide((_TIME, settings))),
         engine.compile(advance_block, (job_leaves, times), wide(run_leaves)),
         engine.compile(finish, job_leaves, wide(run_leaves)),
+        functools.cache(lambda: engine.compile(parts, job_leaves, wide(run_leaves))),
     )

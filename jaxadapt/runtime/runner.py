@@ -12,11 +12,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxadapt.engines import blocks, hosts
+from jaxadapt.engines import blocks
 from jaxadapt.engines.blocks import Block
 from jaxadapt.engines.choice import Engine
 from jaxadapt.runtime.checkpoints import Checkpoint, Saved
-from jaxadapt.runtime.programs import SLOTS, Signature, compile_programs
+from jaxadapt.runtime.programs import Signature, programs_for
 from jaxadapt.search.restart import End, Job
 from jaxadapt.search.status import RUNNING, Status
 
@@ -35,9 +35,10 @@ class Runner:
     ) -> None:
         self.engine, self.count, self.times = engine, count, times
         self.analysis = signature.analysis
-        self.programs = compile_programs(signature, engine)
+        self.programs = programs_for(signature, engine)
+        self.slots = self.analysis.slots(engine.width)
         self.shared = jax.device_put(jax.tree.leaves(job), engine.sharding(False))
-        self.messages = job.task.fault_messages
+        self.partition = job.task.partition.without_objects()
         self.may_stop = job.target is not None or job.patience is not None
         self.blocks: list[Block] = []
         self.step = 0
@@ -48,8 +49,8 @@ class Runner:
             for name, like in self.analysis.end.record.items()
         }
 
-    def start(self, seeds: np.ndarray, settings: list[np.ndarray]) -> None:
-        """Start every restart, from its seed and its value of each of the method's leaves."""
+    def start(self, seeds: np.ndarray, settings: list[np.ndarray]) -> np.ndarray:
+        """Start every restart, from its seed and its settings. Says which faults any start has."""
         rows = blocks.padded_rows(self.count, self.engine.width)
 
         def start(index: int) -> tuple[Block, Any]:
@@ -60,14 +61,7 @@ class Runner:
 
         started = blocks.in_threads(self.engine, start, range(len(rows)))
         self.blocks = [block for block, _ in started]
-        self._refuse(np.any([found for _, found in started], 0))
-
-    def _refuse(self, faults: np.ndarray) -> None:
-        """Raise in every process if a start was bad in any, so that none waits for the others."""
-        anywhere = hosts.pool(faults[None], jax.process_count()).any(0)
-        for message, found in zip(self.messages, anywhere, strict=True):
-            if found:
-                raise ValueError(message)
+        return np.any([found for _, found in started], 0)
 
     def resume(self, saved: Saved, checkpoint: Checkpoint) -> None:
         """Take up a saved state."""
@@ -95,15 +89,22 @@ class Runner:
             raise checkpoint.refuse("holds restarts that contradict its step")
         rows = np.arange(self.count)
         self.blocks = blocks.deal(rows, saved.state, stop_state.running, self.engine.width)
-        # Another process may have been killed before its first write, and be starting afresh.
-        self._refuse(np.zeros(len(self.messages), bool))
 
     def save(self, fingerprint: dict[str, str]) -> Saved:
         """The state, with the records from before this step."""
         state = blocks.gather(((block.rows, block.state) for block in self.blocks), self.count)
         before = np.searchsorted(self.times, self.step)
         records = {name: array[:before, :-1] for name, array in self.records.items()}
-        return Saved(fingerprint, self.engine.name, self.engine.block, self.step, state, records)
+        program = self.programs.parts()
+        leaves = blocks.gather(
+            ((b.rows, program(self.shared, b.state)) for b in self.blocks), self.count
+        )
+        params = self.partition.merge(
+            *jax.tree.unflatten(jax.tree.structure(self.analysis.end.parts), leaves)
+        )
+        return Saved(
+            fingerprint, self.engine.name, self.engine.block, self.step, state, records, params
+        )
 
     def chunks(self, horizon: int, deadline: Callable[[], float] | None = None) -> Iterator[None]:
         """Advance to ``horizon``, yielding between chunks, which try to end by the ``deadline``."""
@@ -126,16 +127,16 @@ class Runner:
                 length = min(length, max(64, self.step // 2))
 
     def _run_chunk(self, busy: list[int], stop: int) -> None:
-        due = self.times[self.recorded : self.recorded + SLOTS]
+        due = self.times[self.recorded : self.recorded + self.slots]
         due = due[due <= stop]
-        stops = due if len(due) == SLOTS else np.append(due, np.int32(stop))
-        chunk = np.zeros(3 + SLOTS, np.int32)
+        stops = due if len(due) == self.slots else np.append(due, np.int32(stop))
+        chunk = np.zeros(3 + self.slots, np.int32)
         chunk[: 3 + len(stops)] = self.step, len(stops), len(due), *stops
 
         def run_block(index: int) -> None:
             block = self.blocks[index]
             state, records, running = self.programs.advance((self.shared, chunk), block.state)
-            for name, values in records.items():
+            for name, values in records.items() if len(due) else ():
                 taken = np.asarray(values)[:, : len(due)].swapaxes(0, 1)
                 self.records[name][self.recorded : self.recorded + len(due), block.rows] = taken
             self.blocks[index] = Block(block.rows, state, np.asarray(running) & (block.rows >= 0))

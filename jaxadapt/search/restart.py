@@ -16,7 +16,7 @@ from jaxadapt.search import stopping
 from jaxadapt.search.status import Status
 from jaxadapt.search.stopping import Count, StopState
 from jaxadapt.tasks.base import ScoredTask
-from jaxadapt.trees import Parts, Tree, pytree
+from jaxadapt.trees import Parts, Tree, pytree, static
 
 _LONGEST_WAIT = 8  # Scoring periods after which the target is checked whatever the batch says.
 
@@ -42,6 +42,8 @@ class Run(NamedTuple):
     """When the target was last checked on all the data."""
     spent: Count | None
     """Evaluations, if they do not follow from the number of steps."""
+    last_loss: Array | None
+    """The last step's loss, if the job is ``metered``."""
 
 
 class End(NamedTuple):
@@ -68,10 +70,25 @@ class Job:
     patience: Array | None
     max_evaluations: Count | None
     metrics: dict[str, Snapshot]
+    metered: bool = static(default=False)
+    """Whether each pass calls the user's device under a budget, so that records make none."""
 
     def is_exact(self, method: Method) -> bool:
         """Whether the method always knows its point's true loss."""
         return isinstance(method, BlackBox) and not self.task.noisy
+
+    def supervision_cost(self, method: Method) -> tuple[float, int]:
+        """The most evaluations that the stopping rules add: to each step, and once."""
+        task, exact = self.task, self.is_exact(method)
+        confirms = self.target is not None and not exact
+        each, once = confirms * task.score_cost / task.score_period, confirms * task.score_cost
+        patience = np.inf if self.patience is None else int(self.patience)
+        if task.validation_period is not None:  # At the start too, and twice at the end.
+            each += task.validation_cost / min(task.validation_period, patience)
+            return each, once + 3 * task.validation_cost
+        if self.patience is not None and not exact:
+            return each + task.score_cost / min(task.score_period, patience), once + task.score_cost
+        return each, once
 
     def _restart_key(self, seed: Array) -> Array:
         return noise.derive(noise.wrap(self.key), seed)
@@ -109,6 +126,7 @@ class Job:
             None if self.task.validation_period is None else Kept(method.answer(state), unknown),
             None if exact or self.target is None else time - _LONGEST_WAIT * self.task.score_period,
             Count(time, time) if method.varying_cost else None,
+            unknown if self.metered else None,
         )
         return self._supervise(run, best_of(state).loss if exact else unknown, time), start.faults
 
@@ -132,6 +150,10 @@ class Job:
             spent=optax.tree.where(counted, spent, run.spent),
         )
         loss = best_of(run.state).loss if self.is_exact(run.method) else info.loss
+        if run.last_loss is not None:
+            run = run._replace(
+                last_loss=jnp.where(counted, loss.astype(run.last_loss.dtype), run.last_loss)
+            )
         return self._supervise(run, loss, time + 1), info
 
     def run_steps(self, run: Run, start: Array, stop: Array, length: int) -> Run:
@@ -219,6 +241,17 @@ class Job:
 
     def observe(self, run: Run) -> dict[str, Array]:
         """One record of the history."""
+        if run.last_loss is None:
+            return self._measured(run)
+        loss = best_of(run.state).loss if self.is_exact(run.method) else run.last_loss
+        held_out = {} if run.kept is None else {"validation_loss": run.kept.loss}
+        return {
+            "loss": loss,
+            **held_out,
+            **{n: f(self._parts(run)) for n, f in self.metrics.items()},
+        }
+
+    def _measured(self, run: Run) -> dict[str, Array]:
         parts, key = self._parts(run), self._key(run.seed, Stream.ESTIMATE)
         loss = (
             best_of(run.state).loss if self.is_exact(run.method) else self.task.estimate(parts, key)
@@ -242,7 +275,11 @@ class Job:
                 loss = self.task.score(parts, key)
             record = self._record(run, parts, loss)
         else:
-            record = self.observe(run)
+            record = (
+                self._measured(run)
+                if run.last_loss is None
+                else self._record(run, self._parts(run), run.last_loss)
+            )
             met = stop_state.status == np.int32(Status.TARGET)
             latest = met | (record["validation_loss"] < run.kept.loss)
             first = stop_state.improved_at == 0

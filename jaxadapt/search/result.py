@@ -33,6 +33,7 @@ class Result:
         ranking: What picks the winner: the loss, the validation loss, or for a noisy objective a
             second score on keys that all restarts share.
         method: The name of the method that ran, such as ``"hybrid"``.
+        first_evaluations: How many of a restart's evaluations went on scoring its start.
     """
 
     params: Tree
@@ -43,6 +44,7 @@ class Result:
     history: dict[str, Array]
     ranking: Array
     method: str | None = static(default=None)
+    first_evaluations: int | None = static(default=None)
 
     @property
     def best_index(self) -> Any:
@@ -78,10 +80,14 @@ class Result:
         if metric not in self.history:
             raise ValueError(f"metric must be one of {list(self.history)}, got {metric!r}")
         spent, steps = np.asarray(self.evaluations)[:, None], np.asarray(self.steps)[:, None]
-        # A search that knows its start's loss has paid for that as for one more step.
-        start = int(np.all(spent % (steps + 1) == 0))
-        cost = spent / np.maximum(steps + start, 1)
-        return (np.asarray(self.history["step"]) + start) * cost, np.asarray(self.history[metric])
+        first: Any = self.first_evaluations
+        if (
+            first is None
+        ):  # From a file of format 1, in which a scored start cost as much as a step.
+            scored = np.all(spent % (steps + 1) == 0) and np.any(spent % np.maximum(steps, 1))
+            first = spent // (steps + 1) * scored
+        cost = (spent - first) / np.maximum(steps, 1)
+        return first + np.asarray(self.history["step"]) * cost, np.asarray(self.history[metric])
 
     def plot(self, metric: str = "loss", *, ax: "Axes | None" = None, label: Any = None) -> "Axes":
         """Draw the median of a metric over the restarts, with quartiles, against evaluations."""
@@ -125,6 +131,15 @@ class Result:
 storage.register(
     Result,
     "Result",
-    as_saved=("loss", "status", "steps", "evaluations", "history", "ranking", "method"),
+    as_saved=(
+        "loss",
+        "status",
+        "steps",
+        "evaluations",
+        "history",
+        "ranking",
+        "method",
+        "first_evaluations",
+    ),
 )
 moved("jaxadapt.running.result", Result=Result)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,9 +16,10 @@ from jaxadapt import noise, storage
 from jaxadapt.core import BlackBox, Method, Problem
 from jaxadapt.engines.compiler import full_precision
 from jaxadapt.engines.jaxpr import cache
+from jaxadapt.networks.activations import BUILT_IN, Activation
 from jaxadapt.networks.base import Network, Pattern
 from jaxadapt.networks.batch import Batch, Model, Rows
-from jaxadapt.networks.losses import LossFunction
+from jaxadapt.networks.losses import Loss, LossFunction
 from jaxadapt.search.status import Status
 from jaxadapt.storage.pickles import moved
 from jaxadapt.tasks import data, models
@@ -41,10 +43,12 @@ class OnlineState(NamedTuple):
     key: Array
     steps: Array
     past: Past | None
+    owner: Array | None = None
+    """A hash of the network, the loss and the kind of method; format 1 lacks it."""
 
 
 storage.register(Past, "OnlinePast")
-storage.register(OnlineState, "OnlineState")
+storage.register(OnlineState, "OnlineState", as_saved=("owner",))
 moved("jaxadapt.running.online", State=OnlineState, Past=Past)
 
 
@@ -73,6 +77,18 @@ def _problem(method: Method, batch: Batch, time: Array) -> Problem:
 def _start(method: Method, batch: Batch, free: Tree) -> Any:
     point = batch.model.encode(free)
     return method.init(point, _problem(method, batch, jnp.int32(0)))
+
+
+def _owner(net: Network, loss: LossFunction, method: Method) -> np.uint32:
+    """By names alone, which outlast an upgrade and an edit of a user's function."""
+
+    def name(part: Any) -> str:
+        if isinstance(part, Activation):
+            return repr(part) if part in BUILT_IN.values() else "own"
+        return repr(part) if isinstance(part, Loss | int | tuple | None) else "own"
+
+    fields = [value for field, value in vars(net).items() if field != "initialiser"]
+    return np.uint32(zlib.crc32(" ".join([*map(name, [*fields, loss]), method.name]).encode()))
 
 
 def _read(
@@ -111,6 +127,8 @@ def _update(
     net: Network, loss: LossFunction, method: Method, state: OnlineState, x: Array, y: Array
 ) -> tuple[OnlineState, OnlineInfo]:
     checks = data.Checks()
+    if state.owner is not None:
+        checks.valid &= state.owner == _owner(net, loss, method)
     model, rows, continues = _read(net, loss, state, x, y, checks)
     free, frozen = model.partition.split(state.params)
     key = noise.derive(noise.wrap(state.key), state.steps)
@@ -139,7 +157,9 @@ def _update(
         (moved, jax.tree.leaves(search), state.steps + 1, past),
         (free, state.search, state.steps, state.past),
     )
-    new = OnlineState(model.partition.merge(free, frozen), leaves, state.key, steps, past)
+    new = OnlineState(
+        model.partition.merge(free, frozen), leaves, state.key, steps, past, state.owner
+    )
     return new, OnlineInfo(score, output, status)
 
 
@@ -197,6 +217,9 @@ class Online:
         self.net, self.loss, self.method, self.lookback = net, loss, method, lookback
         self._update = _compile(net, loss, shapes(method))
 
+    def __reduce__(self) -> tuple:
+        return Online, (self.net, self.loss, self.method, self.lookback)
+
     def init(self, key: Array, params: Tree = None, example: Any = None) -> OnlineState:
         """Begin from ``params``, or from fresh weights.
 
@@ -223,6 +246,7 @@ class Online:
             jax.random.key_data(noise.derive(key, 1)),
             jnp.int32(0),
             past,
+            jnp.asarray(_owner(net, self.loss, self.method)),
         )
 
     def update(self, state: OnlineState, x: Any, y: Any) -> tuple[OnlineState, OnlineInfo]:
@@ -236,7 +260,11 @@ class Online:
         x, y = _numbers(x, "x"), _numbers(y, "y")
         new, info = self._update(self.method, state, x, y)
         if not isinstance(info.status, jax.core.Tracer) and int(info.status) == Status.INVALID:
-            _read(self.net, self.loss, state, x, y, data.Checks())  # Raises, and names the row.
+            _read(self.net, self.loss, state, x, y, data.Checks())  # Raises if a row is bad.
+            raise ValueError(
+                "state belongs to another method, network or loss; call init(key, state.params) "
+                "to switch"
+            )
         return new, info
 
 

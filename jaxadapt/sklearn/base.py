@@ -11,10 +11,11 @@ from sklearn.utils import check_random_state, check_scalar
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxadapt.arguments import choice, whole_number
-from jaxadapt.sklearn import learner
+from jaxadapt.sklearn import drift, learner
 from jaxadapt.sklearn.learner import ACTIVATIONS, METHODS, Progress, Rates, Recipe
 from jaxadapt.sklearn.table import Table, scaling_of, standardised
 from jaxadapt.tasks.scaling import Scaling
+from jaxadapt.trees import plain
 
 _BATCH, _LARGE_BATCH, _TRIAL_BATCH = 32, 128, 1024
 _MANY_ROWS = 4096
@@ -35,6 +36,8 @@ class Course(NamedTuple):
     """How many rows have been given."""
     first_rows: Table | None = None
     """All of them, for as long as they are too few to fix the scaling."""
+    recent: Table | None = None
+    """The rows since the scaling was last checked."""
 
 
 class Attempt(NamedTuple):
@@ -137,13 +140,27 @@ class Estimator(BaseEstimator, abc.ABC):
             raise ValueError("partial_fit holds no rows out; set early_stopping=False")
         if self.__sklearn_is_fitted__():
             course, losses = self._continued(table), self.loss_curve_
+            assigned = self._has_assigned_weights()
         else:
-            course, losses = self._begun(table), []
+            course, losses, assigned = self._begun(table), [], False
         if course.first_rows is not None:
             seen = course.first_rows.join(table)
             too_few = seen.size < _ROWS_FOR_SCALING
             course = course._replace(scaling=scaling_of(seen), first_rows=seen if too_few else None)
+        else:
+            latest = table.take(np.arange(table.size)[-drift.WINDOW :])
+            recent = latest if course.recent is None else course.recent.join(latest)
+            course = course._replace(recent=recent)
+            if recent.size >= drift.WINDOW:
+                course = course._replace(
+                    scaling=drift.rescaled(course.scaling, recent), recent=None
+                )
         recipe, count = course.recipe, course.rows + table.size
+        if assigned:
+            params = learner.adopted(recipe, course.scaling, self.coefs_, self.intercepts_)
+            course = course._replace(
+                progress=learner.begin(recipe, self._rates(count), course.random, params)
+            )
         progress, loss = learner.advance(
             recipe,
             self._rates(count),
@@ -155,6 +172,18 @@ class Estimator(BaseEstimator, abc.ABC):
         self.validation_scores_ = self.best_validation_score_ = None
         losses.append(loss)
         return self._keep(course._replace(progress=progress, rows=count), losses)
+
+    def _has_assigned_weights(self) -> bool:
+        """Whether the user has changed ``coefs_`` or ``intercepts_`` since training set them."""
+        weights, biases = learner.layers(
+            self._course.recipe, self._course.progress, self._course.scaling
+        )
+        ours, theirs = [*weights, *biases], [*self.coefs_, *self.intercepts_]
+        if list(map(np.shape, theirs)) != list(map(np.shape, ours)):
+            raise ValueError(
+                f"coefs_ and intercepts_ must have the shapes {list(map(np.shape, ours))}"
+            )
+        return not all(np.allclose(a, b, 1e-12, 0) for a, b in zip(ours, theirs, strict=True))
 
     def _begun(self, table: Table) -> Course:
         recipe, random = self._recipe(table), self._generator()
@@ -214,5 +243,5 @@ class Estimator(BaseEstimator, abc.ABC):
 
     def _forward(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        x = validate_data(self, X, dtype=np.float64, reset=False)
+        x = validate_data(self, plain(X), dtype=np.float64, reset=False)
         return learner.forward(self.coefs_, self.intercepts_, self._course.recipe.activation, x)

@@ -14,13 +14,16 @@ from sklearn.utils.validation import validate_data
 
 from jaxadapt.sklearn.base import Estimator
 from jaxadapt.sklearn.table import Table
+from jaxadapt.trees import plain
 
 
 def _weights(sample_weight: Any, x: np.ndarray) -> np.ndarray:
     if sample_weight is None:
         return np.ones(len(x))
     weights = np.full(len(x), sample_weight) if np.isscalar(sample_weight) else sample_weight
-    weights = check_array(weights, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    weights = check_array(
+        plain(weights), ensure_2d=False, dtype=np.float64, input_name="sample_weight"
+    )
     if weights.shape != (len(x),):
         raise ValueError(f"sample_weight has shape {weights.shape}, but X has {len(x)} rows")
     if weights.min() < 0:
@@ -140,7 +143,7 @@ class AdaptClassifier(ClassifierMixin, Estimator):
     def _read(self, X: Any, y: Any, sample_weight: Any, classes: Any) -> Table:
         self._check_settings()
         fresh = not self.__sklearn_is_fitted__()
-        x, y = validate_data(self, X, y, dtype=np.float64, reset=fresh)
+        x, y = validate_data(self, plain(X), plain(y), dtype=np.float64, reset=fresh)
         check_classification_targets(y)
         present, places = np.unique(y, return_inverse=True)
         if fresh:
@@ -251,7 +254,13 @@ class AdaptRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         self._check_settings()
         fresh = not self.__sklearn_is_fitted__()
         x, y = validate_data(
-            self, X, y, dtype=np.float64, multi_output=True, y_numeric=True, reset=fresh
+            self,
+            plain(X),
+            plain(y),
+            dtype=np.float64,
+            multi_output=True,
+            y_numeric=True,
+            reset=fresh,
         )
         return _table(x, np.asarray(y, float).reshape(len(x), -1), _weights(sample_weight, x))
 

@@ -133,14 +133,16 @@ def _learner(recipe: Recipe, rates: Rates) -> Online:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _begin(recipe: Recipe, rates: Rates, seed: Array) -> Progress:
-    state = _learner(recipe, rates).init(jax.random.key(seed))
-    return Progress(state, state.params)
+def _begin(recipe: Recipe, rates: Rates, seed: Array, params: list[dict] | None) -> Progress:
+    state = _learner(recipe, rates).init(jax.random.key(seed), params)
+    return Progress(state._replace(owner=None), state.params)  # A `Recipe` tells what it is for.
 
 
-def begin(recipe: Recipe, rates: Rates, random: np.random.Generator) -> Progress:
-    """Draw the first weights."""
-    return _begin(recipe, rates, random.integers(2**32, dtype=np.uint32))
+def begin(
+    recipe: Recipe, rates: Rates, random: np.random.Generator, params: list[dict] | None = None
+) -> Progress:
+    """Start from ``params``, or draw the first weights."""
+    return _begin(recipe, rates, random.integers(2**32, dtype=np.uint32), params)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -186,8 +188,8 @@ def advance(
     loss += float(total)
     if not np.isfinite(loss):
         raise ValueError(
-            "the loss is not finite: lower learning_rate_init, or in partial_fit, give rows on "
-            "the scale of the first ones"
+            "the loss is not finite: lower learning_rate_init, or look for a value that is "
+            "far too large"
         )
     return progress, loss / steps
 
@@ -201,6 +203,17 @@ def layers(
         params[0]["w"] = params[0]["w"][: len(scaling.x.shift)]
         params = scaling.fold(_network(recipe), params)
     return [layer["w"] for layer in params], [layer["b"] for layer in params]
+
+
+def adopted(recipe: Recipe, scaling: Scaling, weights: Arrays, biases: Arrays) -> list[dict]:
+    """The network's parameters, from weights and biases for raw data."""
+    raw = [
+        {"w": np.asarray(w, float), "b": np.asarray(b, float)}
+        for w, b in zip(weights, biases, strict=True)
+    ]
+    params = scaling.unfold(_network(recipe), raw)
+    params[0]["w"] = np.pad(params[0]["w"], ((0, recipe.sizes[0] - len(params[0]["w"])), (0, 0)))
+    return jax.tree.map(lambda leaf: leaf.astype(np.float32), params)
 
 
 def forward(weights: Arrays, biases: Arrays, activation: str, x: np.ndarray) -> np.ndarray:

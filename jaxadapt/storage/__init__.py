@@ -30,7 +30,8 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     Args:
         path: The file to write. Its folder must exist.
         tree: Weights, a Result, a Study, or any pytree of arrays, keys, numbers and strings.
-            A function is stored as None, and `load` takes it from ``like``.
+            A built-in network is stored whole. Any other function within the tree is stored as
+            None, and `load` takes it from ``like``; one that holds arrays is refused.
 
     Raises:
         TypeError: A leaf cannot be stored.

@@ -4,6 +4,7 @@ import contextlib
 import glob
 import json
 import os
+import platform
 import secrets
 import shutil
 import zlib
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """The format that `save` writes, and the newest that `load` reads."""
 MAX_HEADER_BYTES = 16 * 2**20
 """The most bytes for the skeleton and the table of tensors together. Array data is not counted."""
@@ -138,9 +139,19 @@ def _read_tensor(file: safetensors.safe_open, name: str) -> np.ndarray:
         raise ValueError("it is damaged (a tensor has an impossible shape).") from None
 
 
+def hidden_name(path: Path) -> Path:
+    """The stem of the files beside ``path`` that belong to it. It is short enough for any disk."""
+    return path.with_name(f".{path.name[:40]}.{zlib.crc32(os.fsencode(path.name)):08x}")
+
+
+def partial_stem(path: Path) -> str:
+    """The same with this host, since on a shared disk another's process numbers mean nothing."""
+    return f"{hidden_name(path).name}.{zlib.crc32(platform.node().encode()):08x}"
+
+
 def _replace(path: Path, pieces: Iterable[memoryview]) -> None:
     """Write beside ``path``, sync, and rename, so that a reader sees the old file or the new."""
-    stem = f".{path.name[:50]}"  # Short, to keep within the longest name that a disk allows.
+    stem = partial_stem(path)
     _remove_orphans(path.parent, stem)
     partial = path.with_name(f"{stem}.{os.getpid()}.{secrets.token_hex(4)}.partial")
     try:

@@ -22,6 +22,10 @@ class Registration(NamedTuple):
     name: str
     fields: tuple[str, ...]
     as_saved: frozenset[str]
+    conversions: dict[str, tuple[Callable, Callable]]
+    """For a field that is stored in another form, the functions to and from that form."""
+    whole: bool
+    """Whether it is of no use without its functions, so that none may be left to ``like``."""
 
 
 class Branch(NamedTuple):
@@ -33,9 +37,18 @@ class Branch(NamedTuple):
 
 BY_NAME: dict[str, Registration] = {}
 BY_CLASS: dict[type, Registration] = {}
+CONSTANTS: dict[str, Any] = {}
+"""Our own functions, which a file may name."""
 
 
-def register(cls: Class, name: str, *, as_saved: Iterable[str] = ()) -> Class:
+def register(
+    cls: Class,
+    name: str,
+    *,
+    as_saved: Iterable[str] = (),
+    conversions: dict[str, tuple[Callable, Callable]] | None = None,
+    whole: bool = False,
+) -> Class:
     """Let a dataclass, NamedTuple or Enum load as itself, with no ``like``. Returns ``cls``.
 
     Args:
@@ -44,6 +57,8 @@ def register(cls: Class, name: str, *, as_saved: Iterable[str] = ()) -> Class:
         name: What files call the type. It must never change.
         as_saved: Fields that ``load(like=...)`` takes from the file without looking at ``like``,
             such as a history, whose length a user cannot know beforehand.
+        conversions: For a field to store in another form, the functions to and from that form.
+        whole: Whether to refuse an object that holds a function which a file cannot name.
     """
     if isinstance(cls, type) and dataclasses.is_dataclass(cls):
         fields = tuple(field.name for field in dataclasses.fields(cls) if field.init)
@@ -53,7 +68,7 @@ def register(cls: Class, name: str, *, as_saved: Iterable[str] = ()) -> Class:
         fields = ()
     else:
         raise TypeError(f"cls must be a dataclass, NamedTuple or Enum, got {cls!r}.")
-    entry = Registration(cls, name, fields, frozenset(as_saved))
+    entry = Registration(cls, name, fields, frozenset(as_saved), conversions or {}, whole)
     if not entry.as_saved <= set(fields):
         raise ValueError(f"as_saved must name fields of {cls.__name__}, which has {fields}.")
     # Compared by name, because reloading a module or a notebook cell defines the class anew.

@@ -1,14 +1,17 @@
 """A tree as a JSON skeleton plus named tensors. docs/files.md lists the kinds of node."""
 
 import enum
+import functools
 import json
 import math
 import re
+import types
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxadapt.contents import contents, is_ours_or_a_librarys
 from jaxadapt.storage import nodes
 from jaxadapt.storage.container import DTYPES, Tensors, as_bytes
 
@@ -40,7 +43,14 @@ def join(skeleton: str, tensors: Tensors) -> Any:
         tree = decoder.decode(json.loads(skeleton), 0)
     except _Refusal:
         raise
-    except (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError) as error:
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        ArithmeticError,
+        RuntimeError,
+        AttributeError,
+    ) as error:
         raise ValueError(f"its skeleton is damaged ({error!s:.200}).") from error
     if decoder.unused:
         raise ValueError("its skeleton is damaged (it leaves a tensor unused).")
@@ -55,6 +65,8 @@ class _Encoder:
     def __init__(self) -> None:
         self.tensors: Tensors = {}
         self.count = 0
+        self.dropped = 0
+        """How many functions have been left to ``like``."""
 
     def encode(self, node: Any, where: str, depth: int) -> Any:
         self.count += 1
@@ -77,14 +89,30 @@ class _Encoder:
             return self.encode_array(node, where)
         if isinstance(node, enum.Enum) and cls in nodes.BY_CLASS:
             return ["enum", nodes.BY_CLASS[cls].name, self.encode(node.value, where, depth + 1)]
+        if names := [name for name, value in nodes.CONSTANTS.items() if value is node]:
+            return ["constant", names[0]]
         if (branch := nodes.branch(node)) is not None:
+            if cls in nodes.BY_CLASS:
+                return self.encode_record(nodes.BY_CLASS[cls], node, where, depth + 1)
             return self.encode_branch(cls, branch.children, where, depth + 1)
-        if callable(node):
+        if callable(node) and depth and not _holds_data(node):
+            self.dropped += 1
             return None
         raise TypeError(
             f"Cannot save {where}, of type {cls.__name__}. Convert it to arrays, numbers or "
             "strings, make it a JAX pytree, or pass its type to jaxadapt.storage.register."
         )
+
+    def encode_record(self, kind: nodes.Registration, node: Any, where: str, depth: int) -> Any:
+        fields, dropped = {field: getattr(node, field) for field in kind.fields}, self.dropped
+        fields |= {field: pack(fields[field]) for field, (pack, _) in kind.conversions.items()}
+        _, pairs = self.encode_branch(dict, fields, where, depth)
+        if kind.whole and self.dropped > dropped:
+            raise TypeError(
+                f"Cannot save {where}: it holds a function of your own, and a file holds no code. "
+                "Save the weights alone, and build the network again where you load them."
+            )
+        return ["record", kind.name, pairs]
 
     def encode_branch(self, cls: type, children: nodes.Children, where: str, depth: int) -> Any:
         values = [
@@ -101,8 +129,6 @@ class _Encoder:
                 )
         keys = [self.encode(key, where, depth) for key in children]
         pairs = list(zip(keys, values, strict=True))
-        if cls in nodes.BY_CLASS:
-            return ["record", nodes.BY_CLASS[cls].name, pairs]
         return ["dict", pairs]
 
     def encode_array(self, array: Any, where: str) -> Any:
@@ -157,7 +183,12 @@ class _Decoder:
             case ["dict", list(pairs)]:
                 return self.decode_pairs(pairs, depth + 1)
             case ["record", str(name), list(pairs)]:
-                return _registered(name, is_enum=False)(**self.decode_pairs(pairs, depth + 1))
+                cls, fields = _registered(name, is_enum=False), self.decode_pairs(pairs, depth + 1)
+                for field, (_, unpack) in nodes.BY_NAME[name].conversions.items():
+                    fields[field] = unpack(fields[field])
+                return cls(**fields)
+            case ["constant", str(name)]:
+                return nodes.CONSTANTS[name]
             case ["enum", str(name), value]:
                 return _registered(name, is_enum=True)(self.decode(value, depth + 1))
             case ["int", str(digits)]:
@@ -181,6 +212,13 @@ class _Decoder:
         if name not in self.unused:
             raise ValueError(f"tensor {name!r} is missing or used twice")
         return self.unused.pop(name)
+
+
+def _holds_data(function: Any) -> bool:
+    """Whether a callable is a model: it keeps arrays, or is a user's object that keeps floats."""
+    is_object = not isinstance(function, types.FunctionType | functools.partial)
+    kinds = (np.ndarray, jax.Array) + (float,) * (is_object and not is_ours_or_a_librarys(function))
+    return any(isinstance(part, kinds) for part in contents(function, code=False))
 
 
 def _is_simple(key: Any, depth: int = 0) -> bool:

@@ -9,8 +9,8 @@ from jaxadapt.storage import nodes
 def restore(saved: Any, like: Any, where: str = nodes.ROOT) -> Any:
     """The leaves of ``saved`` in the containers of ``like``, with the functions of ``like``."""
     wanted = nodes.branch(like)
-    if wanted is None and callable(like) and saved is None:
-        return like
+    if wanted is None and callable(like) and (saved is None or callable(saved)):
+        return like if saved is None else saved
     if (is_saved := _describe(saved)) != (is_wanted := _describe(like)):
         hint = ""
         if type(saved) in nodes.BY_CLASS:

@@ -10,7 +10,7 @@ from jaxadapt import storage
 from jaxadapt.arguments import choice
 from jaxadapt.search.result import Result
 from jaxadapt.search.status import Status
-from jaxadapt.studies import plots, statistics
+from jaxadapt.studies import packing, plots, statistics
 from jaxadapt.studies.cell import Cell, label
 from jaxadapt.studies.statistics import Estimate
 from jaxadapt.studies.tables import Summary, Verdict, table
@@ -222,4 +222,9 @@ class Study:
         return ax
 
 
-storage.register(Study, "Study", as_saved=("seeds", "target"))
+storage.register(
+    Study,
+    "Study",
+    as_saved=("seeds", "target"),
+    conversions={"cells": (packing.stack, packing.unstack)},
+)

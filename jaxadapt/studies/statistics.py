@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from jaxadapt.studies.proportions import tail, wilson
 
 _RESAMPLES = 2000
+_MOST_RESAMPLED = 50_000  # With more seeds than this, a mean is near enough normal.
 _GROUPS = 64
 
 
@@ -41,7 +42,8 @@ class Comparison(NamedTuple):
     """Two cells, seed by seed. A seed on which both are non-finite is a tie.
 
     Attributes:
-        mean_difference: Of first minus second, with the paired t interval. The interval is
+        mean_difference: Of first minus second, with the paired t interval, widened to the
+            bootstrap-t interval where the differences are skewed. It is
             unbounded if on some seed only one of the two is finite.
         median_difference: Of first minus second. It stays finite when a few runs are not.
         probability_of_improvement: That the first is better on the same seed, a tie counting half,
@@ -180,9 +182,19 @@ def _mean(values: np.ndarray, confidence: float) -> Estimate:
     value = float(np.mean(values / scale)) * scale
     if len(values) == 1 or infinite.any():
         return _unbounded(value)
-    error = float(np.std(values / scale, ddof=1)) / math.sqrt(len(values)) * scale
-    margin = _student(len(values), confidence) * error
-    return Estimate(value, value - margin, value + margin)
+    count, centred = len(values), np.sort(values / scale) - value / scale
+    error = float(np.std(centred, ddof=1)) / math.sqrt(count)
+    below = above = _student(count, confidence)
+    if error and count <= _MOST_RESAMPLED:  # On skewed losses, t alone covers far too seldom.
+        resamples = min(_RESAMPLES, _MOST_RESAMPLED * 200 // count)
+        draws = np.random.default_rng(0).choice(centred, (resamples, count))
+        errors = draws.std(1, ddof=1) / math.sqrt(count)
+        scores = draws.mean(1)[errors > 1e-9 * error] / errors[errors > 1e-9 * error]
+        low, high = np.quantile(scores, [tail(confidence), 1 - tail(confidence)])
+        below, above = max(below, high), max(above, -low)
+    return Estimate(
+        value, value - float(below) * error * scale, value + float(above) * error * scale
+    )
 
 
 def _unbounded(value: float) -> Estimate:

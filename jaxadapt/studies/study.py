@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxadapt.arguments import whole_number
 from jaxadapt.core import Method, Task
-from jaxadapt.engines.compiler import full_precision
+from jaxadapt.engines.compiler import own_settings
 from jaxadapt.fit import fit
 from jaxadapt.minimize import minimize
 from jaxadapt.runtime import driver, eager
@@ -238,7 +238,7 @@ def _on_host(leaf: Any) -> Any:
     return np.asarray(leaf) if plain else leaf
 
 
-@full_precision()
+@own_settings()
 def _score(metric: Callable[[Tree], Any], params: Tree) -> Array:
     leaves, structure = jax.tree.flatten(params)
 

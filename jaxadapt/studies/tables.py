@@ -21,7 +21,7 @@ class Verdict(NamedTuple):
         first: The label of one cell.
         second: The label of the other.
         metric: What was compared.
-        mean_difference: With the paired t interval.
+        mean_difference: With the paired t interval, widened for skew.
         median_difference: With a bootstrap interval.
         probability_of_improvement: That the first does better on the same seed; a tie counts half.
     """
@@ -47,11 +47,15 @@ def table(rows: Iterable[dict[str, Any]]) -> str:
     lines: list[list[str]] = []
     for row in rows:
         estimates = {name: value for name, value in row.items() if isinstance(value, Estimate)}
-        lines = lines or [["cell", *estimates]]
+        lines = lines or [["cell", *map(_on_one_line, estimates)]]
         texts = (_shown(e, ".1%" if n == "success_rate" else None) for n, e in estimates.items())
-        lines.append([row["cell"], *texts])
+        lines.append([_on_one_line(row["cell"]), *texts])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _on_one_line(text: str) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def _shown(estimate: Estimate, form: str | None = None) -> str:

@@ -21,6 +21,16 @@ class ScoredTask(Task):
     def score_period(self) -> int:
         """How many steps cost about as much as one `score`."""
 
+    @property
+    def score_cost(self) -> int:
+        """The evaluations in one `score`, at two for each step of its period."""
+        return 2 * self.score_period
+
+    @property
+    def validation_cost(self) -> int:
+        """The evaluations in one `validate`."""
+        return self.score_cost
+
     @abc.abstractmethod
     def parts(self, context: Tree, point: Tree) -> Parts:
         """The user's parameters at a point."""

@@ -11,7 +11,7 @@ from jax import Array
 from jaxadapt.networks.base import Network, Pattern
 from jaxadapt.networks.batch import Rows
 from jaxadapt.networks.losses import Loss, LossFunction, cross_entropy
-from jaxadapt.trees import canonical, check_integers_fit, is_traced, working_dtype
+from jaxadapt.trees import canonical, check_integers_fit, is_traced, plain, working_dtype
 
 
 class Checks:
@@ -42,12 +42,11 @@ class Checks:
 
 def as_array(value: Any, name: str) -> Any:
     """Numbers from an array, a list or a data frame, with missing values as NaN."""
+    value = plain(value)
     if isinstance(value, Array):
         array: Any = value
     else:
         try:
-            if isinstance(value, np.ma.MaskedArray):
-                value = np.ma.filled(value.astype(float), np.nan)
             array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
             if array.dtype == object:
                 array = array.astype(float) if not hasattr(value, "isna") else _without_na(value)

@@ -115,7 +115,9 @@ def _read(
     if net.sequential and (not output.shape or output.shape[0] <= net.warm_up):
         raise ValueError(f"x has no tick left to learn from after warm_up={net.warm_up}")
     width = dataflow.widest(program, len(program.jaxpr.invars) - 1)
-    model = Model(net, loss, partition, width, taps[0].key_was_read)
+    model = Model(
+        net, loss, partition, width, taps[0].key_was_read, bool(snapshot.callbacks(program))
+    )
     return ModelShapes(model, parts, x_dtype, jax.ShapeDtypeStruct(output.shape, output.dtype))
 
 

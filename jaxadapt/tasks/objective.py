@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxadapt import noise
 from jaxadapt.core import BlackBox, Method, Problem, Start
-from jaxadapt.engines.compiler import full_precision
+from jaxadapt.engines.compiler import own_settings
 from jaxadapt.engines.jaxpr.snapshot import UNTRACEABLE, Snapshot, snapshot
 from jaxadapt.tasks.base import ScoredTask
 from jaxadapt.tasks.space import KEY, Context, Space, make_space
@@ -163,7 +163,7 @@ def _snapshot_objective(
         ) from error
 
 
-@full_precision()
+@own_settings()
 def objective(
     objective: Callable[..., Any],
     start: Tree | Callable[[Array], Tree],

@@ -3,6 +3,7 @@
 The network that comes out takes raw data and gives raw outputs, and losses are in raw units.
 """
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -12,12 +13,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxadapt.networks.base import Network
-from jaxadapt.networks.batch import Model, Rows
-from jaxadapt.networks.losses import squared_error
-from jaxadapt.tasks.data import Checks
+from jaxadapt.networks.batch import Batch, Model, Rows
+from jaxadapt.networks.losses import Loss, squared_error
+from jaxadapt.tasks.data import Checks, cast
 from jaxadapt.trees import Tree, is_traced
 
 _SAMPLE = 64
+_NARROWEST, _WIDEST = 0.2, 4.0  # The deviations with which a column learns as a standard one does.
+_SELDOM, _LEAST_EXTENT = 10.0, 0.02
 _BLOCK = 2**16  # Numbers that stay in the cache between their two sums.
 
 
@@ -26,6 +29,8 @@ class Columns(NamedTuple):
 
     mean: Any
     deviation: Any
+    extent: Any
+    """The largest distance of a value from the first row's."""
 
     @property
     def varies(self) -> Any:
@@ -47,7 +52,9 @@ def _measure(xp: Any, values: Any, weights: Any) -> Columns:
 
     def sums(rows: Any, root: Any) -> Any:
         offsets = (rows - centre[None]) * root[:, None] * (1 / size)[None]
-        return xp.stack([root @ offsets, xp.ones_like(root) @ xp.square(offsets)])
+        return xp.stack(
+            [root @ offsets, xp.ones_like(root) @ xp.square(offsets), abs(offsets).max(0)]
+        )
 
     def block(first: Array) -> Array:
         start = jnp.minimum(first, count - length)  # The last block overlaps the one before it.
@@ -55,9 +62,10 @@ def _measure(xp: Any, values: Any, weights: Any) -> Columns:
         return sums(rows, jnp.where(start + jnp.arange(length, dtype=np.int32) >= first, root, 0))
 
     starts = np.arange(0, count, length, dtype=np.int32)
-    totals = sums(table, roots) if xp is np else lax.map(block, starts).sum(0)
-    first, second = totals / count
-    return Columns(centre + size * first, size * xp.sqrt(xp.maximum(second - first * first, 0)))
+    totals = sums(table, roots)[None] if xp is np else lax.map(block, starts)
+    first, second = totals[:, :2].sum(0) / count
+    deviation = size * xp.sqrt(xp.maximum(second - first * first, 0))
+    return Columns(centre + size * first, deviation, size * totals[:, 2].max(0))
 
 
 _measure_on_device = jax.jit(functools.partial(_measure, jnp))
@@ -127,7 +135,10 @@ def affine(
     deviation = xp.where(varies, columns.deviation, 0)
     largest = xp.where(varies.any(), deviation.max(), 1)
     overall = largest * xp.sqrt(xp.mean(xp.square(deviation / largest)))
-    fine = (overall >= 0.5) & (overall <= 2) & (abs(mean).max() <= 1) & (not always)
+    # An image's edge has a small deviation because it is seldom used, and not by its units.
+    seldom_used = (columns.extent > _SELDOM * deviation) & (columns.extent > _LEAST_EXTENT)
+    usual = (deviation <= _WIDEST) & ((deviation >= _NARROWEST) | seldom_used | ~varies)
+    fine = usual.all() & (overall >= 0.5) & (overall <= 2) & (abs(mean).max() <= 1) & (not always)
     if xp is np and fine:
         return None
     if one_scale:
@@ -151,13 +162,19 @@ class Scaling(NamedTuple):
         """Whether both are raw."""
         return self.x is None and self.y is None
 
-    def standardise(self, rows: Rows) -> Rows:
-        """Rows in the coordinates of training."""
+    def batch(self, model: Model, frozen: Tree, rows: Rows) -> Batch:
+        """The model and its rows in the coordinates of training."""
         if self.x is not None:
-            rows = rows._replace(
-                patterns=rows.patterns._replace(x=self.x.standardise(rows.patterns.x))
-            )
-        return rows if self.y is None else rows._replace(targets=self.y.standardise(rows.targets))
+            x = self.x.standardise(rows.patterns.x)
+            rows = rows._replace(patterns=rows.patterns._replace(x=x))
+        if self.y is None:
+            return Batch(model, frozen, rows)
+        if model.loss == squared_error:
+            rows = rows._replace(targets=self.y.standardise(rows.targets))
+            return Batch(model, frozen, rows, jnp.square(self.y.scale))
+        loss, (shift, scale) = model.loss, self.y  # A user's loss is given raw outputs.
+        model = dataclasses.replace(model, loss=lambda o, target: loss(o * scale + shift, target))
+        return Batch(model, frozen, rows)
 
     def fold(self, net: Network, params: Tree) -> Tree:
         """The same network, for raw data."""
@@ -167,13 +184,22 @@ class Scaling(NamedTuple):
         """The same network, for standardised data."""
         return net.rescale(params, *(a and Affine(-a.shift / a.scale, 1 / a.scale) for a in self))
 
-    @property
-    def unit(self) -> Array | float:
-        """The raw squared error, for one of 1 in these coordinates."""
-        return 1.0 if self.y is None else jnp.square(self.y.scale)
+
+def _aims_at_targets(model: Model, targets: Any, units: Affine) -> Any:
+    """Whether a user's loss is least where the output is the target, as it is not for a logit."""
+    sample = targets.reshape(-1, *targets.shape[1 + model.net.sequential :])
+    sample = sample[np.linspace(0, len(sample) - 1, min(len(sample), _SAMPLE)).astype(np.int32)]
+    with jax.ensure_compile_time_eval():
+        outputs = jnp.asarray(sample, units.shift.dtype).reshape(len(sample), -1)
+        at, above, below = (
+            jax.vmap(model.loss)(outputs + side * units.scale, sample) for side in (0, 1, -1)
+        )
+        return ((at < above) & (at < below)).astype(np.float32).mean() > 0.9
 
 
-def choose_scaling(model: Model, rows: Rows, raw_x: Any, raw_y: Any, checks: Checks) -> Scaling:
+def choose_scaling(
+    model: Model, outputs: int, rows: Rows, raw_x: Any, raw_y: Any, checks: Checks
+) -> Scaling:
     """Standardise what needs it, where the network can take the change into its weights.
 
     The same pass over the inputs checks that they are finite.
@@ -185,7 +211,18 @@ def choose_scaling(model: Model, rows: Rows, raw_x: Any, raw_y: Any, checks: Che
         x = affine(columns, one_scale=False, centred=model.partition.like[0]["b"] is not None)
     else:
         checks.finite(rows.patterns.x, "x")
-    if model.loss == squared_error and net.has_linear_output:
-        columns = _examine(raw_y, rows.targets, rows.weights, checks, "y")
-        y = affine(columns, one_scale=True, centred=True)
+    own = not isinstance(model.loss, Loss)
+    if net.has_linear_output and (model.loss == squared_error or own):
+        targets = rows.targets.reshape(
+            len(rows.targets), *rows.targets.shape[1 : 1 + net.sequential], -1
+        )
+        if targets.shape[-1] != outputs:
+            return Scaling(x)
+        values = cast(targets, rows.patterns.x.dtype)
+        y = affine(_examine(raw_y, values, rows.weights, checks, "y"), one_scale=True)
+        aims = y is None or not own or _aims_at_targets(model, rows.targets, y)
+        if is_traced(aims) and y is not None:
+            y = Affine(jnp.where(aims, y.shift, 0), jnp.where(aims, y.scale, 1))
+        elif not aims:
+            y = None
     return Scaling(x, y)

@@ -12,9 +12,9 @@ from jax import Array
 from jaxadapt import noise
 from jaxadapt.arguments import whole_number
 from jaxadapt.core import BlackBox, Method, Problem, Start
-from jaxadapt.engines.compiler import full_precision
+from jaxadapt.engines.compiler import own_settings
 from jaxadapt.networks.base import Network
-from jaxadapt.networks.batch import Batch, Layout, Model, Rows
+from jaxadapt.networks.batch import Layout, Model, Rows
 from jaxadapt.networks.losses import LossFunction, squared_error
 from jaxadapt.tasks import data, models
 from jaxadapt.tasks.base import ScoredTask
@@ -91,6 +91,16 @@ class Supervised(ScoredTask):
         return max(1, self.rows.size // (4 * self.batch_size))
 
     @property
+    def score_cost(self) -> int:
+        """One for each pattern."""
+        return self.rows.size
+
+    @property
+    def validation_cost(self) -> int:
+        """One for each held-out pattern."""
+        return 0 if self.validation is None else self.validation.size
+
+    @property
     def validation_period(self) -> int | None:
         """Validation adds at most one forward pass of a batch to each step."""
         return None if self.validation is None else -(-self.validation.size // self.batch_size)
@@ -157,9 +167,7 @@ class Supervised(ScoredTask):
             params=lambda point: self.model.partition.merge(*self.parts(context, point)),
             time=time,
             horizon=horizon,
-            batch=lambda: Batch(
-                self.model, context.frozen, self.scaling.standardise(rows), self.scaling.unit
-            ),
+            batch=lambda: self.scaling.batch(self.model, context.frozen, rows),
         )
 
     def _loss(self, parts: Parts, rows: Rows) -> Array:
@@ -182,7 +190,7 @@ class Supervised(ScoredTask):
         return None if self.validation is None else self._loss(parts, self.validation)
 
 
-@full_precision()
+@own_settings()
 def supervised(
     net: Network,
     x: Any,
@@ -214,7 +222,9 @@ def supervised(
     checks, y = Checks(), data.as_array(y, "y")
     rows = models.rows_for(shaped, _on_device(raw, shaped), y, sample_weight, checks)
     if standardise:
-        coordinates = choose_scaling(shaped.model, rows, raw, y, checks)
+        coordinates = choose_scaling(
+            shaped.model, (1, *shaped.output.shape)[-1], rows, raw, y, checks
+        )
     else:
         coordinates = Scaling()
         checks.finite(rows.patterns.x, "x")

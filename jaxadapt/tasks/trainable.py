@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import GetAttrKey, keystr
 
@@ -32,6 +33,15 @@ def partition_of(params: Tree, trainable: Trainable) -> Partition:
     if not all(isinstance(flag, bool | np.bool) for flag in flags):
         raise TypeError("trainable must give one True or False for each whole leaf")
     wanted = [flag and not _is_setting(*item) for flag, item in zip(flags, items, strict=True)]
+    for (path, leaf), flag in zip(items, wanted, strict=True):
+        if flag and jnp.issubdtype(
+            leaf.dtype if is_array(leaf) else complex if isinstance(leaf, complex) else bool,
+            jnp.complexfloating,
+        ):
+            raise ValueError(
+                f"params{keystr(path)} is complex, and only real numbers are trained; hold its "
+                "real and imaginary parts apart, or freeze it with trainable="
+            )
     partition = Partition.of(params, wanted)
     check_partition(partition, "params" if trainable is None else "the trainable part")
     _refuse_statistics(params, partition)

@@ -82,7 +82,7 @@ def test_another_runs_checkpoint_is_refused_and_kept(path, call, change, cause):
 
 
 def newer(path, patch):
-    patch.setattr(container, "FORMAT_VERSION", 2)
+    patch.setattr(container, "FORMAT_VERSION", 3)
     ja.save(path, ja.load(path))
 
 
@@ -106,14 +106,14 @@ def test_a_cut_off_foreign_or_newer_file_is_refused_and_kept(path, spoil, cause)
     assert path.read_bytes() == before
 
 
-def test_a_full_disk_leaves_a_checkpoint_that_resumes(path):
+def test_a_full_disk_leaves_the_result_and_a_checkpoint_that_resumes(path):
     def full(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     runs.minimize(steps=50, checkpoint=path)
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="No space left"):
+    with pytest.MonkeyPatch.context() as patch, pytest.warns(match="No space left"):
         patch.setattr(os, "fsync", full)
-        runs.minimize(checkpoint=path)
+        runs.assert_identical(runs.minimize(checkpoint=path), runs.minimize())
     assert ja.load(path).runs[0].step == 50
     runs.assert_identical(runs.minimize(checkpoint=path), runs.minimize())
 

@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from jaxadapt import storage
-from jaxadapt.storage import load, save
+from jaxadapt.storage import container, load, save
 
 
 class Colour(enum.IntEnum):
@@ -243,7 +243,8 @@ def test_saving_clears_up_after_killed_writers_and_keeps_links_and_modes(path):
     with subprocess.Popen([sys.executable, "-S", "-c", ""]) as ended:
         pass
     orphan, in_use = (
-        path.with_name(f".{path.name}.{pid}.0123abcd.partial") for pid in (ended.pid, os.getpid())
+        path.with_name(f"{container.partial_stem(path)}.{pid}.0123abcd.partial")
+        for pid in (ended.pid, os.getpid())
     )
     for file in (orphan, in_use, path):
         file.touch(0o600)
@@ -282,8 +283,8 @@ def test_foreign_and_newer_files_are_named(path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match=message):
             load(path)
-    forge(path, "null", version="2")
-    with pytest.raises(ValueError, match=r"newer format 2.*Upgrade"):
+    forge(path, "null", version="3")
+    with pytest.raises(ValueError, match=r"newer format 3.*Upgrade"):
         load(path)
 
 

@@ -84,7 +84,14 @@ def test_paired_intervals_cover():
     assert_covers(medians, -0.5)
     assert_covers(chances, stats.norm.cdf(0.5))
     expected = stats.ttest_rel(first[0], second[0]).confidence_interval()
-    assert means[0][1:] == pytest.approx(expected)
+    assert means[0].low <= expected.low + 1e-9 and means[0].high >= expected.high - 1e-9
+    assert means[0][1:] == pytest.approx(expected, abs=0.1)
+
+
+def test_the_mean_difference_covers_on_log_normal_losses():
+    losses = np.random.default_rng(0).lognormal(0, 2, (400, 20))
+    found = np.array([compare(row, np.zeros(20)).mean_difference for row in losses])
+    assert np.mean((found[:, 1] < np.exp(2)) & (np.exp(2) < found[:, 2])) > 0.85  # t alone: 0.66.
 
 
 def test_failed_runs_count_towards_the_expected_evaluations():

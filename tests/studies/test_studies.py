@@ -278,3 +278,8 @@ def test_the_parity_example(tmp_path):
     found = parity_study.main(seeds=20, steps=3000, path=tmp_path / "parity.png")
     assert found.summary()[0]["cell"] == "weight search"
     assert (tmp_path / "parity.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_newline_in_a_name_stays_in_its_row():
+    lines = repr(runs.study(methods={"two\nlines": runs.METHODS["adaptive"]})).splitlines()
+    assert len(lines) == 3 and lines[2].startswith("two\\nlines")

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxadapt.engines.jaxpr.interpreter import is_key
+from jaxadapt.trees import is_key
 
 
 class Scope(NamedTuple):

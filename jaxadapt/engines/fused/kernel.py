@@ -13,6 +13,7 @@ from jax.experimental import pallas
 from jaxadapt.engines.fused import graph, rules
 from jaxadapt.engines.fused.graph import Node
 from jaxadapt.engines.jaxpr import interpreter
+from jaxadapt.trees import is_key
 
 _THREADS = 128  # A warpgroup, the unit that Mosaic GPU programs.
 
@@ -58,7 +59,7 @@ def _from_columns(matrix: Array, kind: Any) -> Array:
     """An array of the given type for each restart, on the first axis."""
     spelt = graph.word_type(kind)
     array = matrix[: spelt.size].T.reshape(matrix.shape[1], *spelt.shape).astype(spelt.dtype)
-    if interpreter.is_key(kind):
+    if is_key(kind):
         return jax.random.wrap_key_data(array, impl="threefry2x32")
     return array
 

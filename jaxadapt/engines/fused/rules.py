@@ -16,8 +16,9 @@ from jaxadapt.engines.fused import graph
 from jaxadapt.engines.fused.graph import Node, Shared, Value, apply, each, elements, word_type
 from jaxadapt.engines.fused.rewrites import REWRITES
 from jaxadapt.engines.jaxpr import interpreter
-from jaxadapt.engines.jaxpr.interpreter import Program, bind, is_key, is_threefry, types
+from jaxadapt.engines.jaxpr.interpreter import Program, bind, is_threefry, types
 from jaxadapt.engines.jaxpr.primitives import ELEMENTWISE, NOT_IN_KERNEL, REDUCTIONS, SHUFFLES
+from jaxadapt.trees import is_key
 
 # Every element is a line of the kernel. These bound the time to find that it is too long.
 _MAX_ELEMENTS = 4096

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jaxadapt.engines.jaxpr.interpreter import split_scan, types, walk
+from jaxadapt.engines.jaxpr.interpreter import inner_programs, split_scan, types, walk
 from jaxadapt.engines.jaxpr.primitives import CHECKPOINTS, ELEMENTWISE, FLAT, OPAQUE, TAME
 from jaxadapt.engines.jaxpr.snapshot import trace
 from jaxadapt.trees import Tree
@@ -138,3 +138,17 @@ def stays_finite(program: Any) -> bool:
 def is_elementwise(function: Callable, vector: Any) -> bool:
     """Whether each element of the function's result provably depends on its own input alone."""
     return placement(trace(function, vector)[0], 0) is not None
+
+
+def host_work(program: Any) -> int:
+    """How many numbers a jaxpr gets from the host, if each ``while`` loop runs once."""
+    total = 0
+    for equation in getattr(program, "jaxpr", program).eqns:
+        inner = sum(
+            host_work(p) for value in equation.params.values() for p in inner_programs(value)
+        )
+        total += inner * equation.params.get("length", 1)
+        total += sum(kind.size for kind in types(equation.outvars)) * (
+            "callback" in equation.params
+        )
+    return total

@@ -104,11 +104,6 @@ def types(atoms: Sequence[Any]) -> list[Any]:
     return [atom.aval for atom in atoms]
 
 
-def is_key(x: Any) -> bool:
-    """Whether an array, or its type, holds PRNG keys."""
-    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
 def is_threefry(x: Any) -> bool:
     """Whether an array, or its type, holds keys of JAX's default generator."""
     return str(x.dtype) == "key<fry>"

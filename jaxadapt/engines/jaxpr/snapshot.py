@@ -13,10 +13,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Jaxpr, Literal
 
 from jaxadapt.engines.jaxpr.interpreter import equations, inner_programs
-from jaxadapt.trees import Tree, canonical, pytree, static
+from jaxadapt.trees import Tree, canonical, plain, pytree, static
 
 _ADDRESS = re.compile(r"\b0x[0-9a-fA-F]+")
 
@@ -112,7 +112,7 @@ class Snapshot:
     def __call__(self, *args: Tree) -> Tree:
         """Evaluate the function on arguments shaped like the examples."""
         leaves = jax.tree.leaves(args)
-        results = jax.core.eval_jaxpr(self.code.jaxpr, self.constants, *self.bound, *leaves)
+        results = jax.core.eval_jaxpr(self.code.jaxpr, [], *self.constants, *self.bound, *leaves)
         return self.result.unflatten(results)
 
 
@@ -122,6 +122,16 @@ def snapshot(function: Callable, *examples: Tree, bound: list[Any] | None = None
     The values in ``bound`` stay arguments, so that new ones do not compile anew.
     """
     program, result = trace(function, *(examples if bound is None else (bound, *examples)))
-    constants = [np.asarray(c) if isinstance(c, np.ndarray) else c for c in program.consts]
+    constants = [np.asarray(c) if isinstance(c, np.ndarray) else plain(c) for c in program.consts]
     bound = [canonical(leaf, "args") for leaf in bound or []]
-    return Snapshot(constants, bound, Code.of(program.jaxpr), jax.tree.structure(result))
+    # The code is cached, so it takes the constants as arguments and holds none of them.
+    jaxpr = program.jaxpr
+    jaxpr = Jaxpr(
+        [],
+        [*jaxpr.constvars, *jaxpr.invars],
+        jaxpr.outvars,
+        jaxpr.eqns,
+        jaxpr.effects,
+        jaxpr.debug_info._replace(arg_names=None),
+    )
+    return Snapshot(constants, bound, Code.of(jaxpr), jax.tree.structure(result))

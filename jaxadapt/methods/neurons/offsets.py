@@ -26,6 +26,7 @@ _ADAPTATION = 0.2  # So that the size can cross its range within about 50 steps.
 _SAMPLED = 64  # Patterns that the step size goes by.
 _ERROR_MEMORY = 300  # Patterns; long enough to average out the noise of one pair each.
 _LEAST_REMAINING = 3e-3  # Below this, offsets would fall into rounding error.
+_FIRST_OUTLIER = 100.0  # No error truly falls by so much within the first patterns.
 _OUTLIER = 10.0  # Times the peak. One wild sample must not make every later error look small.
 
 
@@ -83,6 +84,8 @@ class Estimate(NamedTuple):
     """For each of the sizes, the wanted share of informative pairs less the share found."""
     limits: tuple[Array | float, Array | float]
     error: Array | None = None
+    stepped: tuple[int, ...] = ()
+    """The searched sites that have a size of their own, and no smooth path to the loss."""
 
 
 class Estimator(Protocol):
@@ -106,4 +109,10 @@ def adapt(offsets: Offsets, found: Estimate, patterns: int) -> Offsets:
     capped = jnp.minimum(found.error, _OUTLIER * offsets.peak)
     error = jnp.where(offsets.error > 0, capped, found.error)
     error = offsets.error + offsets.share(patterns, _ERROR_MEMORY) * (error - offsets.error)
-    return Offsets(error, jnp.maximum(offsets.peak, error), sizes, offsets.seen + patterns)
+    peak = jnp.maximum(offsets.peak, error)
+    # An outlier among the first patterns has no peak to be capped by, so later ones correct it.
+    is_outlier = (
+        (offsets.seen < _ERROR_MEMORY) & (found.error > 0) & (peak > _FIRST_OUTLIER * found.error)
+    )
+    error, peak = (jnp.where(is_outlier, value / 2, value) for value in (error, peak))
+    return Offsets(error, peak, sizes, offsets.seen + patterns)

@@ -24,6 +24,7 @@ from jaxadapt.methods.descent import Chain, Descent, Optimizer
 from jaxadapt.methods.neurons.delta import DeltaFit
 from jaxadapt.methods.neurons.offsets import Estimator, Offsets, adapt
 from jaxadapt.methods.neurons.ridge import RidgeFit
+from jaxadapt.methods.neurons.shrinking import within_reach
 from jaxadapt.methods.neurons.sweeps import Kind, Sweeps
 from jaxadapt.methods.neurons.through_time import ThroughTime
 from jaxadapt.methods.settings import Scheduled, Setting, setting
@@ -94,10 +95,10 @@ class NeuronSearch(Method):
         """Refuse a network that is not properly tapped."""
         batch = problem.batch()
         estimator, fit, chain, _ = self._parts(batch, problem)
+        if self.ridge is not None and (self.weight_fit or fit.usual_rule) != "least_squares":
+            raise ValueError('ridge has no effect here without weight_fit="least_squares"')
         offsets = estimator.init(batch, point)
-        return NeuronState(
-            point, descent.init(chain.optimizer, point), fit.init(batch, point), offsets
-        )
+        return NeuronState(point, chain.init(point, problem), fit.init(batch, point), offsets)
 
     def step(self, key: Array, state: NeuronState, problem: Problem) -> tuple[NeuronState, Info]:
         """Learn from the batch, or from each of its groups in turn."""
@@ -129,6 +130,8 @@ class NeuronSearch(Method):
         found = estimator.estimate(key, batch, state.point, state.offsets)
         update, memory = fit.update(state.fit, batch, state.point, found, state.offsets)
         point, moments, size = chain.descend(state.point, update, state.descent, problem)
+        if problem.horizon is None:
+            point = within_reach(batch, point, found, state.offsets)
         offsets = adapt(state.offsets, found, batch.rows.size)
         loss = batch.mean_score(found.trace.output)
         return NeuronState(point, moments, memory, offsets), (loss, size, found.evaluations)
@@ -186,6 +189,8 @@ def neuron_search(
     directions = None if directions is None else whole_number(directions, "directions", 1, 4096)
     if directions and directions & (directions - 1):
         raise ValueError(f"directions must be a power of two, got {directions}")
+    if directions and trials == "neurons":
+        raise ValueError('directions has no effect with trials="neurons"; leave one of them out')
     return NeuronSearch(
         None if learning_rate is None else setting(learning_rate, "learning_rate", zero=True),
         number(step_size, "step_size"),

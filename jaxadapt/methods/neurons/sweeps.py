@@ -25,6 +25,7 @@ from jaxadapt.trees import Tree, working_dtype
 Kind = Literal["auto", "neurons", "directions"]
 
 _WORTH = 3  # One neuron at a time is exact, and worth this many times the work of directions.
+_REACHES = (1, 1, 1, 1, 1, 2, 4, 8)
 _ONE_SIDED = 256  # From this batch size on, the noise of running one side of a pair averages out.
 
 
@@ -38,7 +39,7 @@ class Sweeps(NamedTuple):
 
     def init(self, batch: Batch, point: Tree) -> Offsets:
         """Each site has a step size of its own."""
-        sites = len(reachability.trained_sites(batch, point))
+        sites = len(reachability.feeding_leaves(batch, point))
         return Offsets(None, None, jnp.full(sites, self.step_size, working_dtype(point)), None)
 
     def estimate(self, key: Array, batch: Batch, point: Tree, offsets: Offsets) -> Estimate:
@@ -46,23 +47,29 @@ class Sweeps(NamedTuple):
         params, dtype = batch.params(point), offsets.sizes.dtype
         trace, target = batch.trace(params), batch.rows.targets[0]
         smooth_loss = has_derivative(lambda o: batch.model.score(o, target), trace.output[0])
-        found, wanted, least = [], [], []
-        for site, trained in enumerate(reachability.trained_sites(batch, point)):
-            stepped, together = trained and reachability.is_stepped(batch, params, site), False
+        found, wanted, least, hard = [], [], [], []
+        for site, trained in enumerate(reachability.feeding_leaves(batch, point)):
+            stepped, together = (
+                bool(trained) and reachability.is_stepped(batch, params, site),
+                False,
+            )
             if trained:
                 trial = batch, params, trace, site, offsets.sizes[site]
-                one, together = self._search(noise.derive(key, site), *trial, stepped)
+                one, together = self._search(noise.derive(key, site), *trial, stepped, smooth_loss)
             else:
                 zeros = jnp.zeros_like(jax.tree.leaves(trace.pre_activations)[site], dtype)
                 one = Findings(zeros, jnp.ones((), dtype), 0)
             found.append(one)
             smooth = smooth_loss and not stepped
+            hard += [site] * bool(trained and not smooth)
             wanted.append(control.INFORMATIVE_IF_SMOOTH if smooth else control.INFORMATIVE)
             least.append(control.LEAST_TOGETHER if together and stepped else control.LEAST)
         slopes, informative, evaluations = zip(*found, strict=True)
         shortfall = jnp.array(wanted, dtype) - jnp.stack(informative)
         limits = jnp.array(least, dtype), control.LARGEST
-        return Estimate(trace, list(slopes), 1 + sum(evaluations), shortfall, limits)
+        return Estimate(
+            trace, list(slopes), 1 + sum(evaluations), shortfall, limits, None, tuple(hard)
+        )
 
     def _search(
         self,
@@ -73,6 +80,7 @@ class Sweeps(NamedTuple):
         site: int,
         step_size: Array,
         stepped: bool,
+        smooth_loss: bool,
     ) -> tuple[Findings, bool]:
         """Search one site in the cheapest good way. Says too whether its neurons moved together."""
         net, trial, dtype = (
@@ -89,8 +97,14 @@ class Sweeps(NamedTuple):
             )
 
         if is_swept(neurons):
-            has_shortcut = net.shortcut(params, trace, site) is not None
-            return by_rank_one(key, *trial) if has_shortcut else one_at_a_time(*trial), False
+            if net.shortcut(params, trace, site) is not None:
+                return by_rank_one(key, *trial), False
+            reaches = jnp.ones(batch.rows.size, dtype)
+            if not smooth_loss:  # Or a class whose logit lies far below the rest is never tried.
+                reaches = jnp.asarray(_REACHES, dtype)[
+                    noise.bits(key, reaches.shape) % len(_REACHES)
+                ]
+            return one_at_a_time(*trial, None if smooth_loss else reaches), False
         if net.sequential and len(shape) > 1 and shape[0] == trace.output.shape[1]:
             ticks, discount = shape[0], jnp.asarray(self.discount, dtype)
         width = neurons // ticks
@@ -123,28 +137,33 @@ def sweeps(
 
 
 def one_at_a_time(
-    batch: Batch, params: Tree, trace: Trace, site: int, step_size: Array
+    batch: Batch, params: Tree, trace: Trace, site: int, step_size: Array, reaches: Array | None
 ) -> Findings:
-    """Move each neuron of a site in turn, up and down, and run the rest of the network."""
+    """Move each neuron of a site in turn, up and down, and run the rest of the network.
+
+    ``reaches`` multiplies the step size, for each pattern.
+    """
     model, net = batch.model, batch.model.net
     shape = jax.tree.leaves(trace.pre_activations)[site].shape[1:]
     neurons = math.prod(shape)
     offsets = step_size * jnp.eye(neurons, dtype=step_size.dtype).reshape(neurons, *shape)
 
-    def trial(offset: Array, row: Rows, trace: Trace) -> Array:
+    def trial(offset: Array, row: Rows, trace: Trace, reach: Array | None) -> Array:
         def loss(offset: Array) -> Array:
             return model.score(net.respond(params, row.patterns, trace, site, offset), row.targets)
 
-        return net.trial_loss(loss)(offset)
+        if reach is None:
+            return net.trial_loss(loss)(offset)
+        return net.trial_loss(loss)(reach * offset) / reach
 
-    def differences(chunk: tuple[Rows, Trace]) -> Array:
+    def differences(chunk: tuple[Rows, Trace, Array | None]) -> Array:
         # Such a site is narrow, so the patterns are the better axis to vectorise: put them inside.
         columns = lax.optimization_barrier(jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), chunk))
-        losses = jax.vmap(lambda offset: jax.vmap(trial, (None, -1, -1))(offset, *columns))
+        losses = jax.vmap(lambda offset: jax.vmap(trial, (None, -1, -1, -1))(offset, *columns))
         return lax.optimization_barrier(losses(offsets) - losses(-offsets)).T
 
     width = net.trial_width(site) or model.width
-    found = in_chunks(differences, (batch.rows, trace), 2 * neurons * width)
+    found = in_chunks(differences, (batch.rows, trace, reaches), 2 * neurons * width)
     return findings(found.reshape(-1, *shape), step_size, 2 * neurons)
 
 
