@@ -190,7 +190,10 @@ def _mean(values: np.ndarray, confidence: float) -> Estimate:
         draws = np.random.default_rng(0).choice(centred, (resamples, count))
         errors = draws.std(1, ddof=1) / math.sqrt(count)
         scores = draws.mean(1)[errors > 1e-9 * error] / errors[errors > 1e-9 * error]
-        low, high = np.quantile(scores, [tail(confidence), 1 - tail(confidence)])
+        # A skewed sample has probably missed the far end of its tail, so the cut moves outwards.
+        skew = np.mean(centred**3) / np.mean(centred**2) ** 1.5
+        low = np.quantile(scores, tail(confidence) / (1 + max(skew, 0) ** 3))
+        high = np.quantile(scores, 1 - tail(confidence) / (1 + max(-skew, 0) ** 3))
         below, above = max(below, high), max(above, -low)
     return Estimate(
         value, value - float(below) * error * scale, value + float(above) * error * scale

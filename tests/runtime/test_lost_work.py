@@ -167,3 +167,11 @@ def test_the_memory_of_a_container_counts(path, monkeypatch):
     monkeypatch.setattr(choice, "_container_limit", choice._container_limit.__wrapped__)
     with pytest.raises(ValueError, match="GiB of memory"):
         runs.minimize(restarts=100_000)
+
+
+def test_a_checkpoint_survives_the_renaming_of_a_function(path):
+    def renamed(w):
+        return jnp.sum(w**2)
+
+    first = runs.minimize(objective=jax.jit(runs.sphere), checkpoint=path)
+    runs.assert_identical(runs.minimize(objective=jax.jit(renamed), checkpoint=path), first)

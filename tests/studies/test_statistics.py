@@ -91,7 +91,7 @@ def test_paired_intervals_cover():
 def test_the_mean_difference_covers_on_log_normal_losses():
     losses = np.random.default_rng(0).lognormal(0, 2, (400, 20))
     found = np.array([compare(row, np.zeros(20)).mean_difference for row in losses])
-    assert np.mean((found[:, 1] < np.exp(2)) & (np.exp(2) < found[:, 2])) > 0.85  # t alone: 0.66.
+    assert np.mean((found[:, 1] < np.exp(2)) & (np.exp(2) < found[:, 2])) > 0.9
 
 
 def test_failed_runs_count_towards_the_expected_evaluations():

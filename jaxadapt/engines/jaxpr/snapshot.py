@@ -16,6 +16,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, Literal
 
 from jaxadapt.engines.jaxpr.interpreter import equations, inner_programs
+from jaxadapt.engines.jaxpr.primitives import CALLS
 from jaxadapt.trees import Tree, canonical, plain, pytree, static
 
 _ADDRESS = re.compile(r"\b0x[0-9a-fA-F]+")
@@ -79,7 +80,9 @@ def describe(program: Any, *, constants: bool = True) -> str:
 
     for equation in jaxpr.eqns:
         text += [equation.primitive.name, [name(atom) for atom in equation.invars]]
-        for value in equation.params.values():
+        for key, value in equation.params.items():
+            if key == "name" and equation.primitive.name in CALLS:  # It changes no result.
+                continue
             text += [describe(inner) for inner in inner_programs(value)] or [value]
         numbers.update({var: len(numbers) + n for n, var in enumerate(equation.outvars)})
     text.append([name(atom) for atom in jaxpr.outvars])
