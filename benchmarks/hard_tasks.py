@@ -268,4 +268,4 @@ def transformer():
     def apply(gate, params, x):
         return jax.vmap(lambda one: block(gate, params, one))(x)
 
-    return Task("routed transformer", init, apply, top_one, 1, SOFTMAXES, data, 600, 32, 3e-3)
+    return Task("routed transformer", init, apply, top_one, 1, {}, data, 600, 32, 3e-3)

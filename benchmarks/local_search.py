@@ -80,7 +80,7 @@ def surrogates(quick):
     seeds_of = {
         hard_tasks.deep: 3,
         hard_tasks.cnn: 8,
-        hard_tasks.normalised_cnn: 6,
+        hard_tasks.normalised_cnn: 16,
         hard_tasks.two_bits: 4,
         hard_tasks.spiking: 4,
         hard_tasks.router: 16,
@@ -171,10 +171,15 @@ def transformer(quick):
     apply = functools.partial(hard_tasks.block, task.hard)
     net = ja.network(task.init, apply, sequence=True)
     score = jax.jit(functools.partial(cross_entropy, task, task.hard))
+    softmax = with_surrogate(task.hard, jax.nn.softmax)
     entrants = {
         "`fit` with no method": fitter(task, net),
+        "`hybrid(3e-3)`": fitter(task, net, method=ja.hybrid(task.learning_rate)),
         "`neuron_search()`, forward-only": fitter(task, net, method=ja.neuron_search()),
-        **{name: trainer(task, piece) for name, piece in rivals(task).items()},
+        **{
+            f"straight-through, rate {rate}": trainer(task._replace(learning_rate=rate), softmax)
+            for rate in (task.learning_rate, 1e-2, 3e-2)
+        },
     }
 
     def row(name, train):
@@ -191,7 +196,7 @@ def memory(quick):
         found = recurrent.xor(20, passes, ja.sign, restarts=seeds, method=method)
         return name, f"{np.isfinite(found).sum()} of {seeds}"
 
-    methods = {"`hybrid()`": ja.hybrid(), "`neuron_search()`, forward-only": ja.neuron_search()}
+    methods = {"`hybrid()`": ja.hybrid(), "`hybrid(3e-4)`": ja.hybrid(3e-4)}
     columns = "XOR delayed by 20, 32 sign neurons", f"seeds at 99% within {passes:,} passes"
     table(columns, itertools.starmap(row, methods.items()))
 

@@ -52,7 +52,7 @@ def test_a_users_loss_copes_with_targets_in_any_units(size, shift):
     y = shift + size * Y
     run = fit(y=y, loss=absolute)
     assert run.best_loss < 0.1 * size
-    assert run.best_loss == pytest.approx(abs(NET.apply(run.best, Z) - y).mean(), rel=1e-2)
+    assert run.best_loss == pytest.approx(float(abs(NET.apply(run.best, Z) - y).mean()), rel=1e-2)
 
 
 def test_a_loss_of_log_rates_is_not_taken_for_one_of_values():

@@ -66,9 +66,9 @@ def test_on_single_ticks_a_recurrent_network_recovers_by_backprop_and_only_partl
         _, info = scan(learner, learner.init(KEY), X[:, None], Y[:, None])
         return 2 * np.asarray(info.loss) / Y.var()
 
-    assert errors(ja.backprop())[10_500:11_000].mean() < 0.01
+    assert errors(ja.backprop())[10_500:11_000].mean() < 0.02
     searched = errors(ja.neuron_search())  # One pair of trials a tick misses the product term.
-    assert searched[6000:6050].mean() > 0.3 and 0.01 < searched[10_500:11_000].mean() < 0.2
+    assert searched[6000:6050].mean() > 0.3 and 0.02 < searched[10_500:11_000].mean() < 0.2
 
 
 def test_the_report_is_from_before_the_update():

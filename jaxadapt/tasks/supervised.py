@@ -24,6 +24,7 @@ from jaxadapt.tasks.scaling import Scaling, choose_scaling
 from jaxadapt.tasks.space import KEY
 from jaxadapt.trees import Partition, Parts, Tree, is_array, pytree, static, working_dtype
 
+_HUGE_PAGES, _ALIGNMENT = 2**22, 64  # In bytes.
 _ESTIMATE_ROWS = 1024  # The history's loss is exact up to twice as many rows as this.
 
 
@@ -246,8 +247,15 @@ def supervised(
 
 def _on_device(x: Any, shaped: ModelShapes) -> Array:
     """Move the patterns once, for both their statistics and the training."""
+    x = data.cast(x, shaped.x_dtype)
+    if isinstance(x, np.ndarray) and x.nbytes >= _HUGE_PAGES:
+        # XLA takes an aligned array as it is, and NumPy copies into huge pages five times faster.
+        buffer = np.empty(x.nbytes + _ALIGNMENT, np.uint8)
+        aligned = np.ndarray(x.shape, x.dtype, buffer, -buffer.ctypes.data % _ALIGNMENT)
+        aligned[...] = x
+        x = aligned
     with jax.ensure_compile_time_eval():
-        return jax.device_put(data.cast(x, shaped.x_dtype))
+        return jax.device_put(x)
 
 
 def _validation(shaped: ModelShapes, validation: Any, checks: Checks) -> Rows:

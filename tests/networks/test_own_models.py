@@ -361,4 +361,4 @@ def test_the_ticks_of_a_wide_tap_share_their_trials(mixing, agreement):
     moved = np.ravel(start["w"] - run.best["w"])
     gradient = np.ravel(jax.grad(lambda p: half_square(net.apply(p, x), y))(start)["w"])
     assert moved @ gradient > agreement * np.linalg.norm(moved) * np.linalg.norm(gradient)
-    assert run.evaluations[0] == len(x) * (1 + (2 * 8 + 2) + 2 * 40 * 2)
+    assert run.evaluations[0] == len(x) * (1 + 4 * (2 * 8 + 2) + 2 * 40 * 2)  # 32 directions.
