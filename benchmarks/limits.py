@@ -27,7 +27,8 @@ def training(hidden=(128,), restarts=1, steps=300, rows=60_000):
     x = np.random.default_rng(0).random((rows, 784), np.float32)
     net, y = ja.mlp([784, *hidden, 10]), x[:, :10].argmax(1)
     options = {"steps": steps, "restarts": restarts, "batch_size": 512, "loss": ja.cross_entropy}
-    return lambda: ja.fit(jax.random.key(0), net, x, y, **options)
+    method = ja.neuron_search(directions=32)
+    return lambda: ja.fit(jax.random.key(0), net, x, y, method=method, **options)
 
 
 REQUESTS = {

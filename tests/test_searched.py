@@ -277,3 +277,10 @@ def test_a_piece_may_give_several_results():
 def test_it_pickles():
     piece = pickle.loads(pickle.dumps(ja.searched(ja.on_host(np.sign), trials=6)))
     np.testing.assert_array_equal(pulled(piece), pulled(ja.searched(jnp.sign, trials=6)))
+
+
+def test_a_gain_that_is_a_python_number_is_searched_in_its_own_units():
+    """The expected count of a x > 1 is n P(z > 1 / 1000 a), whose slope here is 1000 n phi(1)."""
+    x = 1000 * np.random.default_rng(0).normal(size=4000).astype(np.float32)
+    found = jax.grad(lambda gain: ja.searched(lambda v: step(gain * v))(x).sum())(1e-3)
+    assert found == pytest.approx(1000 * 4000 * np.exp(-0.5) / np.sqrt(2 * np.pi), rel=0.3)

@@ -83,6 +83,8 @@ def _jvp(
     operands: Sequence[Array], tangents: Sequence[Any], *, jaxpr: Any, settings: Settings
 ) -> tuple[list[Array], list[Any]]:
     """Search x, and each other operand that has no derivative. The rest keep theirs."""
+    operands = [jnp.asarray(x) for x in operands]  # Outside jit, one may be a Python number.
+    tangents = [t if type(t) is ad.Zero else jnp.asarray(t) for t in tangents]
     if settings.unchecked:
         probes.refuse_mixing(jaxpr, operands)
     floating = [n for n, kind in enumerate(jaxpr.out_avals) if is_floating(kind)]
