@@ -1,9 +1,10 @@
-"""COCO's BBOB suite through ask_tell, beside pycma and a (1+1) strategy with the one-fifth rule.
+"""COCO's BBOB suite through ask_tell, beside pycma with restarts.
 
-Each solver gets one run of each problem, from the origin, with no restarts and no bounds. Its score
-is the share of COCO's 51 targets, from 100 down to 1e-8 above the optimum, that it reaches.
+Each solver gets one run of each problem, from the origin and with no bounds. Its score is the share
+of COCO's 51 targets, from 100 down to 1e-8 above the optimum, that it reaches.
 """
 
+import itertools
 import math
 
 import cma
@@ -15,8 +16,8 @@ import jaxadapt as ja
 from benchmarks.timing import options, table
 
 TARGETS = np.logspace(2, -8, 51)
-STEP_SIZE = 2.0  # A fifth of the domain, the usual start on this suite. Only the peers are told.
-INSTANCES = {10: 2, 40: 1}  # Of each function, by dimension.
+STEP_SIZE = 2.0  # A fifth of the domain, the usual start on this suite. Only pycma is told.
+INSTANCES = {10: 3, 40: 1}  # Of each function, by dimension.
 GROUPS = {
     "separable": range(1, 6),
     "moderate conditioning": range(6, 10),
@@ -35,29 +36,22 @@ def weight_search(objective, dimension, seed):
 
 
 def cma_es(objective, dimension, seed):
-    settings = {"seed": seed, "verbose": -9}
-    strategy = cma.CMAEvolutionStrategy(np.zeros(dimension), STEP_SIZE, settings)
-    while not strategy.stop():
-        points, losses = strategy.ask(), []
-        for point in points:
-            losses.append(objective(point))
-            yield
-        strategy.tell(points, losses)
+    """IPOP-CMA-ES: each restart doubles the population, and begins anywhere in the domain."""
+    draws, start = np.random.default_rng(seed), np.zeros(dimension)
+    for restart in itertools.count():
+        population = (4 + int(3 * math.log(dimension))) * 2**restart
+        settings = {"seed": seed + 10_000 * restart, "popsize": population, "verbose": -9}
+        strategy = cma.CMAEvolutionStrategy(start, STEP_SIZE, settings)
+        while not strategy.stop():
+            points, losses = strategy.ask(), []
+            for point in points:
+                losses.append(objective(point))
+                yield
+            strategy.tell(points, losses)
+        start = draws.uniform(-4, 4, dimension)
 
 
-def one_plus_one(objective, dimension, seed):
-    draws, point, size = np.random.default_rng(seed), np.zeros(dimension), STEP_SIZE
-    loss = objective(point)
-    while True:
-        yield
-        trial = point + size * draws.normal(size=dimension)
-        trial_loss = objective(trial)
-        size *= math.exp(((trial_loss < loss) - 1 / 5) / math.sqrt(dimension + 1))
-        if trial_loss <= loss:
-            point, loss = trial, trial_loss
-
-
-SOLVERS = {"jaxadapt": weight_search, "pycma": cma_es, "(1+1)": one_plus_one}
+SOLVERS = {"jaxadapt": weight_search, "pycma": cma_es}
 """Generators that pause after each evaluation."""
 
 
@@ -94,7 +88,7 @@ def cells(shares):
 
 def main(argv=None):
     chosen = options(__doc__, [str(dimension) for dimension in INSTANCES], argv)
-    efforts = (1, 2) if chosen.quick else (40, 200)  # Evaluations for each dimension.
+    efforts = (1, 2) if chosen.quick else (40, 200, 1000)  # Evaluations for each dimension.
     for dimension in map(int, chosen.sections):
         instances = 1 if chosen.quick else INSTANCES[dimension]
         budgets = [effort * dimension for effort in efforts]

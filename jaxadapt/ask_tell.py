@@ -1,5 +1,6 @@
 """`ask_tell`: a search of objectives that JAX cannot trace."""
 
+import functools
 from collections.abc import Callable
 
 from jax import Array
@@ -34,8 +35,8 @@ def ask_tell(
         candidates: Ask for this many points at a time, for parallel simulators. Each searched leaf
             then has a leading axis, and ``tell`` takes as many losses.
         noisy: Set this if the same point can give different losses, or one lucky draw will block
-            all progress. The first candidate (of 2 by default) is then the current point again.
-            Evaluate a round's candidates with the same seed, and take a new seed for each round.
+            all progress. The candidates (2 by default) then come in mirrored pairs. Evaluate a
+            round's candidates with the same seed, and take a new seed for each round.
 
     >>> search = ja.ask_tell(np.zeros(3), bounds=(-1, 1))
     >>> state = search.init(jax.random.key(0))
@@ -49,9 +50,12 @@ def ask_tell(
         raise TypeError("ask_tell needs a ja.BlackBox, such as ja.weight_search()")
     if getattr(checked, "feasible", None) is not None:
         raise ValueError("ask_tell takes no feasible set: tell it a loss of inf for such a point")
+    remake = functools.partial(
+        ask_tell, start, method, bounds, scale=scale, candidates=candidates, noisy=noisy
+    )
     if noisy or candidates is not None:
         candidates = whole_number(
             2 if candidates is None else candidates, "candidates", 1 + bool(noisy), MAX_CANDIDATES
         )
     space, partition, _ = make_space(start, bounds, scale)
-    return AskTell(space, partition, checked, candidates, bool(noisy))
+    return AskTell(space, partition, checked, candidates, bool(noisy), remake)

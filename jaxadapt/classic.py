@@ -13,7 +13,7 @@ from jaxadapt.arguments import choice, number, whole_number
 from jaxadapt.methods.forecast import Forecaster, exponential_forecast, forecaster
 from jaxadapt.methods.neurons.classic import ThreeStages
 from jaxadapt.methods.settings import Scheduled, setting
-from jaxadapt.methods.weights.search import WeightSearch
+from jaxadapt.methods.weights.classic import ReturnOnFailure
 from jaxadapt.networks.delta_rule import RULES, Rule
 from jaxadapt.noise import LAWS, Law
 from jaxadapt.trees import Tree
@@ -37,7 +37,7 @@ def weight_search(
     noise: str | Law = "uniform",
     forecast: bool | Forecaster = False,
     feasible: Callable[[Tree], Array] | None = None,
-) -> WeightSearch:
+) -> ReturnOnFailure:
     """Method 1: try ``weights + gamma xi``, and keep it only if the loss strictly falls.
 
     Args:
@@ -49,10 +49,9 @@ def weight_search(
 
     >>> method = ja.classic.weight_search(lambda step: 0.1 / (1 + step / 1000), forecast=True)
     """
-    return WeightSearch(
+    return ReturnOnFailure(
         setting(step_size, "step_size"),
         forecaster(forecast),
-        adaptive=False,
         law=_law(noise),
         feasible=_predicate(feasible),
     )

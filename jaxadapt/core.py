@@ -87,6 +87,12 @@ class Problem(NamedTuple):
     """The natural size of each coordinate."""
     batch: Callable[[], Batch] = _no_batch
     """The network and this step's patterns."""
+    span: Array | None = None
+    """As ``scale``, but where the user gave none, finite bounds set it however wide they are."""
+    whole: np.ndarray | None = None
+    """Which coordinates are rounded to integers."""
+    costly: bool = False
+    """Whether ``loss`` costs far more than a product of an n by n matrix and the point."""
 
 
 class Info(NamedTuple):
@@ -99,6 +105,8 @@ class Info(NamedTuple):
     diverged: Array | bool = False
     evaluations: Array | int = 1
     """A Python integer, unless the method's ``varying_cost`` is true."""
+    feasible: Array | bool = True
+    """Whether the trial met the constraints, other than by being all but the current point."""
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
@@ -205,7 +213,7 @@ class BlackBox(Method):
         point = ravel(point)
         if problem.noisy:
             return BlackBoxState(point, jnp.full((), jnp.inf, point.dtype), None)
-        loss = self._score(point, point, problem)
+        loss = self.score(point, point, problem)
         return BlackBoxState(point, loss, None if self.greedy else Scored(point, loss))
 
     @abc.abstractmethod
@@ -223,12 +231,14 @@ class BlackBox(Method):
         trial = self.ask(key, state, problem)
         if problem.noisy:
             baseline = state.point if trial.baseline is None else trial.baseline
-            state = state._replace(loss=self._score(baseline, state.point, problem))
-        loss = self._score(trial.point, state.point, problem)
+            state = state._replace(loss=self.score(baseline, state.point, problem))
+        loss = self.score(trial.point, state.point, problem)
         new = keep_best(self.tell(state, trial, loss, problem), Scored(trial.point, loss))
         responded = ~is_level(state.loss, loss) & jnp.isfinite(loss)
         cost = problem.cost * (1 + problem.noisy)
-        return new, Info(best_of(new).loss, responded, self.has_diverged(new), cost)
+        if (feasible := self.allows(trial.point, problem)) is not True:
+            feasible &= _differ(trial.point, state.point) | _differ(loss, state.loss)
+        return new, Info(best_of(new).loss, responded, self.has_diverged(new), cost, feasible)
 
     def answer(self, state: BlackBoxState) -> Array:
         """The best point so far; under noise, the current one."""
@@ -239,12 +249,16 @@ class BlackBox(Method):
         return jax.vmap(lambda key: self.ask(key, state, problem))(keys)
 
     def tell_many(
-        self, state: BlackBoxState, trials: Trial, losses: Array, problem: Problem
+        self, state: BlackBoxState, trials: Trial, losses: Array, baselines: Array, problem: Problem
     ) -> BlackBoxState:
-        """The state after all of those, told in turn."""
-        return lax.scan(
-            lambda s, one: (self.tell(s, *one, problem), None), state, (trials, losses)
-        )[0]
+        """The state after all of those, told in turn, each with the loss of its baseline."""
+
+        def tell(state: BlackBoxState, one: tuple[Trial, Array, Array]) -> tuple[Any, None]:
+            trial, loss, baseline = one
+            state = state if trial.baseline is None else state._replace(loss=baseline)
+            return self.tell(state, trial, loss, problem), None
+
+        return lax.scan(tell, state, (trials, losses, baselines))[0]
 
     def has_diverged(self, state: BlackBoxState) -> Array:
         """Whether the loss seems to have no lower bound."""
@@ -254,13 +268,22 @@ class BlackBox(Method):
         """The predicates that a point must meet."""
         return [] if problem.feasible is None else [problem.feasible]
 
-    def _score(self, point: Array, fallback: Array, problem: Problem) -> Array:
+    def allows(self, point: Array, problem: Problem) -> Array | bool:
+        """Whether a point meets them all; plain True if there are none."""
+        verdicts = [meets(point) for meets in self.constraints(problem)]
+        return jnp.stack(verdicts).all() if verdicts else True
+
+    def score(self, point: Array, fallback: Array, problem: Problem) -> Array:
         """An infeasible point loses without being evaluated: ``fallback`` is, in its place."""
-        if not (constraints := self.constraints(problem)):
+        if (allowed := self.allows(point, problem)) is True:
             return comparable(problem.loss(point))
-        allowed = jnp.stack([meets(point) for meets in constraints]).all()
         loss = problem.loss(jnp.where(allowed, point, fallback))
         return jnp.where(allowed, comparable(loss), jnp.inf)
+
+
+def _differ(new: Array, old: Array) -> Array:
+    """By more than a thousandth. A trial much nearer may meet an equality through rounding."""
+    return (jnp.max(abs(new - old)) > 1e-3 * jnp.max(abs(old))) & jnp.isfinite(old).all()
 
 
 def best_of(state: BlackBoxState) -> Scored:

@@ -26,6 +26,7 @@ def minimize(
     scale: Tree = None,
     bounds: tuple[Tree, Tree] | None = None,
     feasible: Callable[[Tree], Any] | None = None,
+    validation: Callable[[Tree], Any] | None = None,
     restarts: int = 1,
     target: float | None = None,
     patience: int | None = None,
@@ -42,17 +43,21 @@ def minimize(
         key: A JAX key. Restart i draws the same numbers however many restarts there are.
         objective: ``objective(params, *args) -> scalar`` in ``jax.numpy``; if ``noisy``,
             ``objective(params, key, *args)``. A value that is not finite is a failed trial.
-        start: A pytree, or a function of a key that draws one for each restart. Only floating
-            leaves are searched; the rest pass through.
+        start: A pytree, or a function of a key that draws one for each restart. Floats are
+            searched, and so are integers that have ``bounds``. A module's settings, counters and
+            keys pass through, as does anything that is not a number.
         steps: The most trials of each restart.
         method: `weight_search`, `classic.weight_search`, or a `BlackBox` of your own. A numeric
             setting may have one value for each restart.
         args: Further arguments of the objective.
-        noisy: Whether the objective takes a key. A trial and the current point then get the same
-            key, and the result's loss is a mean over 256 fresh ones.
-        scale: The natural size of each parameter: a number or a pytree.
+        noisy: Whether the objective takes a key. A step then scores two points on the same key,
+            and the result's loss is a mean over 256 fresh ones.
+        scale: The natural size of each parameter: a number or a pytree. By default it is half the
+            width of its bounds, or else one.
         bounds: ``(low, high)``, each a number, a pytree or ``None``. No point outside is evaluated.
         feasible: A predicate of the parameters. A trial that fails it is not evaluated.
+        validation: ``validation(params) -> scalar``, called every 16 steps, or 128 if ``noisy``. It
+            picks the point that each restart keeps, and ``best``, and ``patience`` follows it.
         restarts: How many independent searches to run.
         target: Stop a restart once its loss is at most this; if ``noisy``, by a margin of three
             standard errors.
@@ -76,6 +81,7 @@ def minimize(
         metrics, record_every, progress, checkpoint, engine,
     )  # fmt: skip
     task = tasks.objective(
-        objective, start, args=args, noisy=noisy, scale=scale, bounds=bounds, feasible=feasible
-    )
+        objective, start, args=args, noisy=noisy,
+        scale=scale, bounds=bounds, feasible=feasible, validation=validation,
+    )  # fmt: skip
     return driver.run(driver.plan(key, task, method, options))  # `core.scan`, for each restart.

@@ -177,11 +177,14 @@ class Partition:
     """For each frozen leaf that is a key, its generator. The part holds the key's data."""
 
     @classmethod
-    def of(cls, tree: Tree, wanted: Sequence[bool] | None = None) -> "Partition":
-        """Free the floating leaves, or those of them that are ``wanted``."""
+    def of(
+        cls, tree: Tree, wanted: Sequence[bool] | None = None, integers: bool = False
+    ) -> "Partition":
+        """Free the floating leaves, and perhaps the ``integers``, or those that are ``wanted``."""
         items, structure = jax.tree.flatten_with_path(tree)
         roles = [
-            _role(leaf, wanted is None or wanted[index]) for index, (_, leaf) in enumerate(items)
+            _role(leaf, wanted is None or wanted[index], integers)
+            for index, (_, leaf) in enumerate(items)
         ]
         free = [item for item, role in zip(items, roles, strict=True) if role is Role.FREE]
         return cls(
@@ -254,9 +257,15 @@ def _as_key(leaf: Any, generator: str | None) -> Any:
     return jax.random.wrap_key_data(leaf, impl=generator)
 
 
-def _role(leaf: Any, wanted: bool) -> Role:
-    if is_array(leaf):
-        return Role.FREE if wanted and jnp.issubdtype(leaf.dtype, jnp.floating) else Role.FROZEN
-    convertible = isinstance(leaf, float) or hasattr(leaf, "__array__")  # Such as a pandas Series.
-    floating = convertible and np.asarray(leaf).dtype.kind == "f"
-    return Role.FREE if wanted and floating else Role.STATIC
+def kind_of(leaf: Any) -> str:
+    """NumPy's letter for the kind of a leaf's numbers, with "f" for all floats; else "O"."""
+    if not is_array(leaf):  # A pandas Series, for one, converts.
+        convertible = isinstance(leaf, int | float | complex) or hasattr(leaf, "__array__")
+        return np.asarray(leaf).dtype.kind if convertible else "O"
+    return "f" if jnp.issubdtype(leaf.dtype, jnp.floating) else getattr(leaf.dtype, "kind", "O")
+
+
+def _role(leaf: Any, wanted: bool, integers: bool) -> Role:
+    if wanted and kind_of(leaf) in ("fiu" if integers else "f"):
+        return Role.FREE
+    return Role.FROZEN if is_array(leaf) else Role.STATIC

@@ -1,3 +1,5 @@
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,12 +88,12 @@ def test_every_candidate_lies_within_the_bounds_and_a_corner_is_reached():
     np.testing.assert_allclose(drive(search, objective, 400).params, [0.3, -1, 0.1, -2], atol=1e-2)
 
 
-def test_noise_shared_within_a_round_does_not_block_progress():
+@pytest.mark.parametrize("candidates", [None, 5])
+def test_noise_shared_within_a_round_does_not_block_progress(candidates):
     draws = np.random.default_rng(0)
-    search = ja.ask_tell(START, noisy=True)
+    search = ja.ask_tell(START, noisy=True, candidates=candidates)
     state = drive(search, lambda w: sphere(w) + 10 * draws.normal(), 500)
     assert sphere(state.params) < 1e-3
-    np.testing.assert_array_equal(search.ask(state)[0], state.params)
     naive = drive(ja.ask_tell(START), lambda w: sphere(w) + 10 * draws.normal(), 1000)
     assert sphere(naive.params) > 1
 
@@ -129,10 +131,12 @@ def test_float64_resolves_what_float32_cannot(x64):
 @pytest.mark.parametrize("wide", [False, True])
 def test_a_pytree_keeps_its_leaves_and_resumes_from_a_file(wide, tmp_path):
     def objective(params):
-        assert params["n"] == 3 and params["f"] is abs and params["half"].dtype == np.float16
+        assert (
+            params["name"] == "text" and params["f"] is abs and params["half"].dtype == np.float16
+        )
         return (params["x"] - 2) ** 2 + sphere(params["half"].astype(float))
 
-    start = {"x": 0.0, "half": np.ones(2, np.float16), "n": np.int32(3), "f": abs}
+    start = {"x": 0.0, "half": np.ones(2, np.float16), "name": "text", "f": abs}
     with jax.enable_x64(wide):
         search = ja.ask_tell(start, scale=2.0)
         state = drive(search, objective, 50)
@@ -184,7 +188,7 @@ def test_a_second_search_of_the_same_form_compiles_nothing(caplog):
     ("arguments", "message"),
     [
         ({"start": {"w": np.full(2, 5.0)}, "bounds": (0, 1)}, r"start\['w'\] lies outside"),
-        ({"start": np.arange(3)}, "no floating-point leaf"),
+        ({"start": np.arange(3)}, "start is an integer without bounds"),
         ({"start": START, "candidates": 0}, "candidates must be at least 1"),
         ({"start": START, "candidates": 1, "noisy": True}, "candidates must be at least 2"),
         ({"start": START, "method": ja.neuron_search()}, "ja.weight_search"),
@@ -206,6 +210,39 @@ def test_a_bad_tell_is_refused():
         single.tell(1.0, single.init(KEY))
     with pytest.raises(ValueError, match="other arguments"):
         single.tell(double.init(KEY), 1.0)
+
+
+def test_several_losses_for_one_trial_are_refused():
+    search = ja.ask_tell(START)
+    state = search.init(KEY)
+    losses = [sphere(search.ask(state)) for _ in range(4)]
+    state = search.tell(state, losses[0])
+    with pytest.raises(ValueError, match="candidates="):
+        search.tell(state, losses[1])
+    assert drive(search, sphere, 5, state).evaluations == 6
+
+
+@pytest.mark.parametrize("other", [{"bounds": (-2, 3)}, {"method": ja.weight_search(0.2)}])
+def test_a_state_of_another_search_is_refused(other):
+    state = ja.ask_tell(START, bounds=(-2, 2)).init(KEY)
+    with pytest.raises(ValueError, match="other arguments"):
+        ja.ask_tell(START, **{"bounds": (-2, 2)} | other).tell(state, 1.0)
+
+
+def test_a_pickled_search_goes_on_alike():
+    search = ja.ask_tell(START, bounds=(-2, 2))
+    state = drive(search, sphere, 5)
+    twin, copy = pickle.loads(pickle.dumps((search, state)))
+    np.testing.assert_array_equal(
+        drive(twin, sphere, 5, copy).words, drive(search, sphere, 5, state).words
+    )
+
+
+def test_a_costly_objective_gets_a_full_covariance():
+    rotation, _ = np.linalg.qr(np.random.default_rng(0).normal(size=(14, 14)))
+    stretched = np.logspace(0, 3, 14)[:, None] * rotation
+    search = ja.ask_tell(np.ones(14))
+    assert rounds_to(1e-4, search, lambda w: sphere(stretched @ w), 0) < 10_000
 
 
 def test_packing_keeps_every_bit(x64):

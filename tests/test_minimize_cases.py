@@ -277,10 +277,14 @@ def test_an_integer_objective_works():
         ({"objective": lambda w: w[0] if w[0] > 0 else 0}, TypeError, "ask_tell"),
         ({"objective": lambda w: w[w > 0].sum()}, TypeError, "ask_tell"),
         ({"objective": 3}, TypeError, "objective must be a function"),
-        ({"start": np.arange(3)}, ValueError, "start has no floating-point leaf"),
-        ({"start": {"n": 1, "f": abs}}, ValueError, "start has no floating-point leaf"),
+        ({"start": [0, 0.5]}, ValueError, r"start\[0\] is an integer without bounds"),
+        ({"start": {"z": 1j, "w": 0.5}}, ValueError, r"start\['z'\] is complex"),
+        ({"start": {"on": True, "w": 0.5}}, ValueError, r"start\['on'\] is boolean"),
+        ({"start": 3, "bounds": (0, 2.5)}, ValueError, "start lies outside its bounds"),
+        ({"validation": lambda w: w}, TypeError, "validation must return one real number"),
+        ({"start": {"f": abs}}, ValueError, "start has no floating-point leaf"),
         ({"start": np.zeros(0)}, ValueError, "start has no floating-point leaf"),
-        ({"start": (1.0, np.int64(2**40))}, ValueError, "too large for int32"),
+        ({"start": (1.0, np.int64(2**40)), "bounds": (0, None)}, ValueError, "too large for int32"),
         (
             {"objective": lambda w, n: w[n], "args": np.int64(2**40)},
             ValueError,
@@ -304,11 +308,11 @@ def test_what_cannot_be_meant_is_refused(arguments, error, message):
 @pytest.mark.parametrize("wide", [False, True])
 def test_dtypes_are_kept_and_other_leaves_pass_through(wide):
     floats = [ONES[:2], ONES[:2].astype(np.float16), jnp.ones(2, jnp.bfloat16), 1.0]
-    start = {"floats": floats, "n": 3, "ids": np.arange(2, dtype=np.int8), "f": jnp.square}
+    start = {"floats": floats, "key": KEY, "f": jnp.square}
     start |= {"names": np.array(["a", "b"]), "none": None}
 
     def objective(p, centre):
-        return sum(p["f"]((x - centre).astype(np.float32)).sum() for x in p["floats"]) * p["n"]
+        return sum(p["f"]((x - centre).astype(np.float32)).sum() for x in p["floats"])
 
     with jax.enable_x64(wide):
         run = ja.minimize(KEY, objective, start, steps=1500, args=(0.3,))
@@ -318,8 +322,8 @@ def test_dtypes_are_kept_and_other_leaves_pass_through(wide):
         for best in run.best, told:
             dtypes = [np.float32, np.float16, jnp.bfloat16, np.float64 if wide else np.float32]
             assert [leaf.dtype for leaf in best["floats"]] == dtypes
-            assert all(best[name] is start[name] for name in ("n", "f", "names", "none"))
-            np.testing.assert_array_equal(best["ids"], start["ids"], strict=True)
+            assert all(best[name] is start[name] for name in ("f", "names", "none"))
+            assert best["key"] == KEY
 
 
 def test_float32_stays_float32_with_x64_on(x64):

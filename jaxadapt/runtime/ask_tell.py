@@ -6,6 +6,7 @@ comes out.
 
 import dataclasses
 import functools
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -37,9 +38,9 @@ class AskTellState(NamedTuple):
     """The search between a ``tell`` and the next ``ask``. It saves and loads as it is."""
 
     params: Tree
-    """The best point so far."""
+    """The best point so far; if noisy, the search's estimate of it."""
     loss: Any
-    """Its loss; inf before the first ``tell``. If noisy, its one loss in the last round."""
+    """Its loss; inf before the first ``tell``. If noisy, the last candidate's loss."""
     status: Any
     """The `Status` that the run would have if it ended now."""
     evaluations: int
@@ -54,9 +55,19 @@ storage.register(AskTellState, "AskTellState")
 moved("jaxadapt.running.ask_tell", State=AskTellState)
 
 
-def _reply(current: rounds.Round) -> Array:
+def _fingerprint(current: rounds.Round) -> Array:
+    """A word that differs between searches, unless only their starts do."""
+    setup, (_, layout) = current.setup, pack(current)
+    form = [type(setup.method).__name__, setup.space.outline.names, setup.candidates, setup.noisy]
+    form += [(leaf.shape, leaf.dtype.name) for leaf in layout.leaves]
+    words, _ = pack((np.uint32(zlib.crc32(repr(form).encode())), setup.space, setup.method))
+    multipliers = noise.bits(noise.wrap(np.zeros(2, np.uint32)), words.shape) | np.uint32(1)
+    return jnp.sum((words ^ (words >> 16)) * multipliers, dtype=np.uint32)
+
+
+def _reply(current: rounds.Round, fingerprint: Array) -> Array:
     """The report as floats, then the round itself."""
-    return pack((ravel(rounds.report(current)), _VERSION, current))[0]
+    return pack((ravel(rounds.report(current)), _VERSION, fingerprint, current))[0]
 
 
 def _begin(
@@ -65,14 +76,15 @@ def _begin(
     """The first reply, the layout of a message, the leaves that are not searched, and faults."""
     start = space.start(noise.derive(key, 0))
     first = rounds.begin(noise.derive(key, 1), space, start, method, candidates, noisy)
-    _, layout = pack((jnp.zeros(candidates, start.point.dtype), _VERSION, first))
-    return _reply(first), layout, start.parts[1], start.faults
+    fingerprint = _fingerprint(first)
+    _, layout = pack((jnp.zeros(candidates, start.point.dtype), _VERSION, fingerprint, first))
+    return _reply(first, fingerprint), layout, start.parts[1], start.faults
 
 
 def _answer(layout: Layout, message: Array) -> Array:
     """The reply to a message, which is the losses and then the round that they belong to."""
-    losses, _, current = unpack(message, layout)
-    return _reply(rounds.tell(current, losses))
+    losses, _, fingerprint, current = unpack(message, layout)
+    return _reply(rounds.tell(current, losses), fingerprint)
 
 
 # The method is only a key of the cache, so that one that holds users' code is compiled afresh.
@@ -96,8 +108,9 @@ class AskTell:
         method: BlackBox,
         candidates: int | None,
         noisy: bool,
+        remake: Callable[[], "AskTell"],
     ) -> None:
-        self._space, self._partition = space, partition
+        self._space, self._partition, self._remake = space, partition, remake
         self._count, self._shape = candidates or 1, (candidates,) if candidates else ()
         self._dtype = working_dtype(partition.like)
         self._largest = float(np.finfo(self._dtype).max)
@@ -109,6 +122,14 @@ class AskTell:
         self._parameters = parameters = sum(leaf.size for leaf in partition.free_shapes)
         self._report_size = (2 + (1 + self._count) * parameters) * self._dtype.itemsize // 4
         self._words_shape = (len(reply) - self._report_size,)
+        self._fingerprint = None if is_traced(reply) else np.asarray(reply)[self._report_size + 1]
+        # The words of the state that was last asked, and of one that was asked more than once.
+        self._asked: Any = None
+        self._repeated: Any = None
+        self._unasked: Any = None  # Those of the state that followed it, until that is asked.
+
+    def __reduce__(self) -> tuple[Callable, tuple]:
+        return self._remake, ()
 
     def init(self, key: Array) -> AskTellState:
         """The state before the first trial, which is the start."""
@@ -117,6 +138,9 @@ class AskTell:
 
     def ask(self, state: AskTellState) -> Tree:
         """The next point, as NumPy arrays; with ``candidates``, several along axis 0."""
+        if not isinstance(state.words, jax.core.Tracer):
+            self._repeated = state.words if state.words is self._asked else None
+            self._asked, self._unasked = state.words, None
         return state.trial
 
     def tell(self, state: AskTellState, loss: Any) -> AskTellState:
@@ -125,12 +149,24 @@ class AskTell:
             raise TypeError(f"tell takes the state and then the loss; got {type(state).__name__}")
         if not isinstance(state.words, jax.core.Tracer) and state.words[0] != _VERSION:
             return self._migrate(state, self._losses(loss))
-        if state.words.shape != self._words_shape:
+        if state.words.shape != self._words_shape or self._is_foreign(state.words):
             raise ValueError(_OTHER_SEARCH)
+        if state.words is self._unasked:
+            raise ValueError(
+                "ask gives the same point until its loss is told, so this loss belongs to an "
+                "earlier trial. To evaluate several points at once, pass candidates= to ask_tell."
+            )
         parts = self._losses(loss).view(np.uint32), state.words
         on_host = isinstance(parts[0], np.ndarray) and isinstance(parts[1], np.ndarray)
         reply = self._answer(np.concatenate(parts) if on_host else jnp.concatenate(parts))
-        return self._read(reply, self._frozen(state), state.evaluations + self._count)
+        new = self._read(reply, self._frozen(state), state.evaluations + self._count)
+        if state.words is self._repeated and isinstance(new.words, np.ndarray):
+            self._unasked = new.words
+        return new
+
+    def _is_foreign(self, words: Any) -> bool:
+        known = self._fingerprint is not None and not isinstance(words, jax.core.Tracer)
+        return known and words[1] != self._fingerprint
 
     def _migrate(self, state: AskTellState, losses: np.ndarray) -> AskTellState:
         """Go on from a state of version 1: from its best point, with the step size learnt anew."""

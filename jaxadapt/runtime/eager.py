@@ -56,11 +56,13 @@ def _run(plan: Plan) -> tuple[End, dict]:
     size = len(mine) if checkpoint else engine.width * max(_WAVE // engine.width, engine.threads)
     waves = np.split(np.arange(len(mine)), range(size, len(mine), size))
 
-    faults = np.zeros(len(job.task.fault_messages), bool)
+    faults = np.zeros(len(job.fault_messages), bool)
 
     def refuse_faults() -> None:
         """In every process if a start was bad in any, so that none waits for the others."""
-        job.task.refuse(hosts.pool(faults[None], jax.process_count()).any(0))
+        anywhere = hosts.pool(faults[None], jax.process_count()).any(0)
+        if anywhere.any():
+            raise ValueError(job.fault_messages[anywhere.argmax()])
 
     def run_wave(number: int) -> tuple[np.ndarray, tuple[End, dict]]:
         chosen = mine[waves[number]]

@@ -10,9 +10,9 @@ import optax
 from jax import Array, lax
 
 from jaxadapt import core, noise
-from jaxadapt.core import BlackBox, Info, Method, Problem, Stream, best_of, comparable
+from jaxadapt.core import BlackBox, Info, Method, Problem, Scored, Stream, best_of, comparable
 from jaxadapt.engines.jaxpr.snapshot import Snapshot
-from jaxadapt.search import stopping
+from jaxadapt.search import stopping, walls
 from jaxadapt.search.status import Status
 from jaxadapt.search.stopping import Count, StopState
 from jaxadapt.tasks.base import ScoredTask
@@ -73,6 +73,14 @@ class Job:
     metered: bool = static(default=False)
     """Whether each pass calls the user's device under a budget, so that records make none."""
 
+    @property
+    def fault_messages(self) -> tuple[str, ...]:
+        """What can be wrong with a start: the task's faults, and the method's own constraint."""
+        return (
+            *self.task.fault_messages,
+            "the start is not feasible; give one that feasible accepts",
+        )
+
     def is_exact(self, method: Method) -> bool:
         """Whether the method always knows its point's true loss."""
         return isinstance(method, BlackBox) and not self.task.noisy
@@ -116,19 +124,21 @@ class Job:
         unknown = jnp.full((), jnp.inf, dtype)
         bad_settings = [~jnp.all(jnp.isfinite(x)) for x in jax.tree.leaves(method)]
         bad_settings += [] if self.target is None else [jnp.isnan(self.target)]
-        invalid = functools.reduce(jnp.logical_or, bad_settings, start.faults.any())
+        allowed = method.allows(state.point, problem) if isinstance(method, BlackBox) else True
+        faults = jnp.append(start.faults, jnp.logical_not(allowed))
+        invalid = functools.reduce(jnp.logical_or, bad_settings, faults.any())
         run = Run(
             seed,
             method,
             start.context,
             state,
-            stopping.begin(unknown).stop(invalid, Status.INVALID),
+            stopping.begin(unknown, allowed is not True).stop(invalid, Status.INVALID),
             None if self.task.validation_period is None else Kept(method.answer(state), unknown),
             None if exact or self.target is None else time - _LONGEST_WAIT * self.task.score_period,
             Count(time, time) if method.varying_cost else None,
             unknown if self.metered else None,
         )
-        return self._supervise(run, best_of(state).loss if exact else unknown, time), start.faults
+        return self._supervise(run, best_of(state).loss if exact else unknown, time), faults
 
     def step(self, run: Run, time: Array) -> tuple[Run, Info]:
         """One step of the method, unless the restart has stopped."""
@@ -140,6 +150,9 @@ class Job:
             if self.max_evaluations is not None:
                 stop_state = stop_state.stop(spent.exceeds(self.max_evaluations), Status.BUDGET)
         counted = stop_state.running
+        if stop_state.blocked is not None:
+            blocked = stop_state.blocked & ~(counted & info.feasible)
+            stop_state = stop_state._replace(blocked=blocked)
         stop_state = stop_state._replace(
             steps=jnp.where(counted, time + 1, stop_state.steps),
             responded=stop_state.responded | counted & info.responded,
@@ -262,15 +275,32 @@ class Job:
         held_out = {} if run.kept is None else {"validation_loss": self._monitored(run)}
         return {"loss": loss, **held_out, **{name: f(parts) for name, f in self.metrics.items()}}
 
+    def _best(self, run: Run, start: Array) -> Scored:
+        """The best point of an exact search, a little back from any wall if the target allows."""
+        best, method = best_of(run.state), run.method
+        if not (self.task.may_have_walls and isinstance(method, BlackBox)):
+            return best
+        problem = self._problem(run.seed, run.context, run.stop_state.steps)
+        safe = walls.step_back(best, start, lambda point: method.score(point, best.point, problem))
+        if self.target is None:
+            return safe
+        return optax.tree.where(
+            self._meets_target(best.loss) & ~self._meets_target(safe.loss), best, safe
+        )
+
     def finish(self, run: Run) -> End:
         """Choose the restart's parameters, and score them."""
         stop_state, exact = run.stop_state, self.is_exact(run.method)
-        start = self.task.start(self._key(run.seed, Stream.START), run.seed).parts
-        parts = optax.tree.where(stop_state.is_flat, start, self._parts(run))
+        start, origin, _, _ = self.task.start(self._key(run.seed, Stream.START), run.seed)
+        parts = self._parts(run)
+        if exact:
+            point, loss = self._best(run, origin)
+            parts = self.task.parts(run.context, point)
+        parts = optax.tree.where(stop_state.is_flat, start, parts)
         key = self._key(run.seed, Stream.SCORE)
         if run.kept is None:
             if exact:
-                loss = jnp.where(stop_state.is_flat, stop_state.best, best_of(run.state).loss)
+                loss = jnp.where(stop_state.is_flat, stop_state.best, loss)
             else:
                 loss = self.task.score(parts, key)
             record = self._record(run, parts, loss)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxadapt import storage
-from jaxadapt.search.status import ADVICE, VALIDATION_ADVICE, Status
+from jaxadapt.search.status import ADVICE, UNMOVED_ADVICE, VALIDATION_ADVICE, WORSE_ADVICE, Status
 from jaxadapt.storage.pickles import moved
 from jaxadapt.trees import Tree, is_array, is_traced, static
 
@@ -123,8 +123,14 @@ class Result:
                     f"; the best has the lowest validation loss, {self.ranking[winner]:.4g}"
                 )
         advice = ADVICE | VALIDATION_ADVICE if validated else ADVICE
-        for kind, count in zip(*np.unique(status, return_counts=True), strict=True):
-            lines.append(f"  {count:,} {Status(kind).name}: {advice[Status(kind)]}")
+        first = np.asarray(self.history["loss"])[..., 0]
+        spent = (status == Status.BUDGET) & (np.asarray(self.steps) > 0)
+        worse, unmoved = spent & (loss > first), spent & (loss == first)
+        groups = [(kind, (status == kind) & ~worse & ~unmoved, advice[kind]) for kind in Status]
+        groups += [(Status.BUDGET, worse, WORSE_ADVICE), (Status.BUDGET, unmoved, UNMOVED_ADVICE)]
+        for kind, members, text in sorted(groups, key=lambda group: group[0]):
+            if members.any():
+                lines.append(f"  {members.sum():,} {kind.name}: {text}")
         return "\n".join(lines)
 
 

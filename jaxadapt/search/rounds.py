@@ -60,7 +60,8 @@ class Setup:
             params=lambda point: self.space.parts(self.context, point)[0],
             time=jnp.maximum(trials, 0),
             noisy=self.noisy,
-            scale=self.space.step_scale,
+            costly=True,
+            **self.space.geometry(self.context),
         )
 
 
@@ -77,9 +78,8 @@ def begin(
     key: Array, space: Space, start: Start, method: BlackBox, candidates: int, noisy: bool
 ) -> Round:
     """The first round, whose first candidate is the start."""
-    context = start.context._replace(
-        frozen=None
-    )  # Leaves that are not searched stay with the user.
+    # Leaves that are not searched stay with the user.
+    context = start.context._replace(frozen=None)
     key_data = jax.random.key_data(key)
     setup = Setup(space.without_start(), method, context, start.point, key_data, candidates, noisy)
     state = method.init(start.point, setup.problem(jnp.int32(0)))
@@ -88,31 +88,41 @@ def begin(
 
 def _ask(setup: Setup, state: BlackBoxState, stop_state: StopState) -> Round:
     key = noise.derive(noise.wrap(setup.key_data), stop_state.steps)
-    keys = jax.vmap(noise.derive, (None, 0))(key, jnp.arange(int(setup.noisy), setup.candidates))
-    trials = setup.method.ask_many(keys, state, setup.problem(stop_state.steps))
-    return Round(setup, state, stop_state, trials)
+    problem, count = setup.problem(stop_state.steps), setup.candidates
+    if setup.noisy:
+        one = jax.eval_shape(lambda: setup.method.ask(key, state, problem))
+        count = count - 1 if one.baseline is None else count // 2
+    keys = jax.vmap(noise.derive, (None, 0))(key, jnp.arange(count) + int(setup.noisy))
+    return Round(setup, state, stop_state, setup.method.ask_many(keys, state, problem))
 
 
 def _candidates(current: Round) -> Array:
-    """The points to score. Under noise a baseline comes first; otherwise the start does, once."""
+    """The points to score. Without noise the very first is the start.
+
+    Under noise the baselines come first: the current point, or one for each trial. If that leaves
+    an odd place, the current point takes it.
+    """
     setup, state, stop_state, trials = current
-    if setup.noisy:
-        baseline = state.point if trials.baseline is None else trials.baseline[0]
-        return jnp.concatenate([baseline[None], trials.point])
-    return trials.point.at[0].set(jnp.where(stop_state.steps == 0, state.point, trials.point[0]))
+    if not setup.noisy:
+        first = jnp.where(stop_state.steps == 0, state.point, trials.point[0])
+        return trials.point.at[0].set(first)
+    own = [] if trials.baseline is None else [trials.baseline]
+    return jnp.concatenate([state.point[None], *own, trials.point])[-setup.candidates :]
 
 
 def tell(current: Round, losses: Array) -> Round:
     """The next round, given a loss for each candidate of this one."""
     setup, state, stop_state, trials = current
-    losses, first = comparable(losses), stop_state.steps == 0
+    losses, first, count = comparable(losses), stop_state.steps == 0, len(trials.point)
     method, problem = setup.method, setup.problem(stop_state.steps, losses[0])
     if setup.noisy:
-        state, told = state._replace(loss=losses[0]), losses[1:]
+        state, told = state._replace(loss=losses[0]), losses[-count:]
     else:  # The trial whose place the start took counts as a failure.
         state = optax.tree.where(first, method.init(setup.start, problem), state)
         told = losses.at[0].set(jnp.where(first, jnp.inf, losses[0]))
-    new = method.tell_many(state, trials, told, problem)
+    paired = setup.noisy and trials.baseline is not None
+    baselines = losses[-2 * count : -count] if paired else jnp.full_like(told, state.loss)
+    new = method.tell_many(state, trials, told, baselines, problem)
     new = keep_best(new, Scored(trials.point[told.argmin()], told.min()))
     if setup.candidates == 1:
         new = optax.tree.where(first, state, new)

@@ -21,6 +21,8 @@ class Status(enum.IntEnum):
     """The loss is not finite, or falls without bound."""
     INVALID = 5
     """The input was bad, under ``jit``, where no error can be raised."""
+    INFEASIBLE = 6
+    """No trial met the constraints."""
 
 
 storage.register(Status, "Status")
@@ -44,7 +46,19 @@ ADVICE = {
         "learning rate."
     ),
     Status.INVALID: "the input was bad. Make the same call outside jit to see why.",
+    Status.INFEASIBLE: (
+        "no trial was feasible, unless it all but stayed where it was. A random step never meets "
+        "an equality: compute one parameter from the others, or normalise them in the objective."
+    ),
 }
+WORSE_ADVICE = (
+    "used the whole budget, and ended with a higher loss than at the start. Try a smaller learning "
+    "rate or step_size."
+)
+UNMOVED_ADVICE = (
+    "used the whole budget, and the loss is where it started. Unless the start is a minimum or the "
+    "run was very short, try another learning rate or step_size, or more restarts."
+)
 VALIDATION_ADVICE = {
     Status.STALLED: "the validation loss stopped falling, and the weights at its lowest are kept."
 }

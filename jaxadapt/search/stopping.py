@@ -47,6 +47,8 @@ class StopState(NamedTuple):
     """Whether any trial has changed the loss."""
     best: Array
     improved_at: Array
+    blocked: Array | None = None
+    """Whether no trial has been feasible; ``None`` if there are no constraints."""
 
     @property
     def running(self) -> Array:
@@ -94,10 +96,14 @@ class StopState(NamedTuple):
         idle = self.steps - self.improved_at >= jnp.maximum(self.steps // 4, _FEWEST_IDLE_STEPS)
         stop_state = self.stop(idle & exact, Status.STALLED).stop(jnp.bool(True), Status.BUDGET)
         stop_state = stop_state._rename(~jnp.isfinite(loss), Status.DIVERGED)
+        if self.blocked is not None:
+            tried = self.steps >= _FEWEST_IDLE_STEPS
+            stop_state = stop_state._rename(self.blocked & tried, Status.INFEASIBLE)
         return stop_state._rename(self.is_flat & (self.steps > 0), Status.FLAT).status
 
 
-def begin(loss: Array) -> StopState:
+def begin(loss: Array, constrained: bool = False) -> StopState:
     """The state before the first step."""
     zero = jnp.zeros((), jnp.int32)
-    return StopState(zero + RUNNING, zero, jnp.zeros((), bool), loss, zero)
+    blocked = jnp.ones((), bool) if constrained else None
+    return StopState(zero + RUNNING, zero, jnp.zeros((), bool), loss, zero, blocked)

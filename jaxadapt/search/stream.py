@@ -91,6 +91,18 @@ def _owner(net: Network, loss: LossFunction, method: Method) -> np.uint32:
     return np.uint32(zlib.crc32(" ".join([*map(name, [*fields, loss]), method.name]).encode()))
 
 
+def migrate(method: Method, state: OnlineState) -> OnlineState:
+    """Go on from a state of 0.1.0's weight search: from its point, with the step size learnt anew.
+
+    Its leaves began with the point, its loss, the step's control, and the key of the last trial.
+    """
+    shapes = [np.shape(leaf) for leaf in state.search[:8]]
+    if method.name != "weight_search" or shapes[1:] != [(), (), *shapes[:1], (), (), (), (2,)]:
+        return state
+    unknown = Problem(jnp.sum, jnp.asarray, state.steps, noisy=True)  # No loss is called.
+    return state._replace(search=jax.tree.leaves(method.init(state.search[0], unknown)))
+
+
 def _read(
     net: Network, loss: LossFunction, state: OnlineState, x: Any, y: Any, checks: data.Checks
 ) -> tuple[Model, Rows, bool]:
@@ -126,7 +138,7 @@ def _continue(batch: Batch, params: Tree, past: Past) -> tuple[Array, Past, Batc
 def _update(
     net: Network, loss: LossFunction, method: Method, state: OnlineState, x: Array, y: Array
 ) -> tuple[OnlineState, OnlineInfo]:
-    checks = data.Checks()
+    checks, state = data.Checks(), migrate(method, state)
     if state.owner is not None:
         checks.valid &= state.owner == _owner(net, loss, method)
     model, rows, continues = _read(net, loss, state, x, y, checks)

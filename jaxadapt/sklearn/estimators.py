@@ -48,7 +48,7 @@ class AdaptClassifier(ClassifierMixin, Estimator):
         hidden_layer_sizes: The number of neurons in each hidden layer.
         activation: ``"relu"``, ``"tanh"``, ``"logistic"``, ``"identity"``, or one of the steps
             ``"sign"`` and ``"heaviside"``.
-        method: ``"neuron_search"``, ``"hybrid"``, ``"weight_search"`` (hill climbing) or
+        method: ``"neuron_search"``, ``"hybrid"``, ``"weight_search"`` (random search) or
             ``"backprop"``. ``"auto"`` chooses as `fit` does: neuron search for one hidden layer and
             up to 32 outputs, and otherwise hybrid.
         loss: ``"log_loss"``, or ``"zero_one"``, the error rate itself.

@@ -24,7 +24,7 @@ from jaxadapt.methods.weights.search import weight_search
 from jaxadapt.networks import activations, losses
 from jaxadapt.networks.layered import Layered, mlp
 from jaxadapt.online import online
-from jaxadapt.search.stream import Online, OnlineState
+from jaxadapt.search.stream import Online, OnlineState, migrate
 from jaxadapt.sklearn.penalty import Penalised
 from jaxadapt.sklearn.table import Arrays, Table
 from jaxadapt.tasks.scaling import Scaling
@@ -151,6 +151,7 @@ def _advance(
 ) -> tuple[Progress, Array]:
     """Learn from the first ``steps`` batches. Gives the sum of their losses too."""
     learner = _learner(recipe, rates)
+    progress = progress._replace(state=migrate(learner.method, progress.state))
 
     def step(index: Array, carry: tuple[Progress, Array]) -> tuple[Progress, Array]:
         (state, average), total = carry
@@ -174,7 +175,7 @@ def advance(
 ) -> tuple[Progress, float]:
     """Take ``steps`` steps on a standardised table. Gives the mean loss of their batches too."""
     if recipe.method == "weight_search" and table.size <= recipe.batch_size:
-        # One unchanging batch is one fixed hill, on which no lucky draw can lead downhill.
+        # One unchanging batch is one fixed loss, on which no lucky draw can mislead.
         batches = table.draw(np.random.default_rng(0), recipe.batch_size)[None]
     else:
         batches = table.draw(random, steps * recipe.batch_size).reshape(steps, -1)

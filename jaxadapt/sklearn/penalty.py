@@ -14,6 +14,11 @@ class Penalised(Method):
     search: Method
     strength: Array
 
+    @property
+    def name(self) -> str:
+        """The search's own name."""
+        return self.search.name
+
     def _penalised(self, problem: Problem) -> Problem:
         def loss(point: Array) -> Array:
             squares = sum(jnp.square(layer["w"]).sum() for layer in problem.params(point))

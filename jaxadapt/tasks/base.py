@@ -48,6 +48,11 @@ class ScoredTask(Task):
         return self.score(parts, key)
 
     @property
+    def may_have_walls(self) -> bool:
+        """Whether to check that the result is not within rounding of a jump of the loss."""
+        return False
+
+    @property
     def validation_period(self) -> int | None:
         """How many steps lie between calls of `validate`; ``None`` if nothing is held out."""
         return None

@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
 from jaxadapt import noise
 from jaxadapt.core import BlackBox, Method, Problem, Start
 from jaxadapt.engines.compiler import own_settings
+from jaxadapt.engines.jaxpr.cost import operations
 from jaxadapt.engines.jaxpr.snapshot import UNTRACEABLE, Snapshot, snapshot
 from jaxadapt.tasks.base import ScoredTask
 from jaxadapt.tasks.space import KEY, Context, Space, make_space
@@ -18,6 +20,9 @@ from jaxadapt.trees import Partition, Parts, Tree, is_array, pytree, static, wor
 
 _SCORE_KEYS, _ESTIMATE_KEYS = 256, 16
 _MARGIN = 3  # Standard errors.
+_MOST_FAILURES = 0.25  # Of the keys of a score. With more, the mean of the rest would mislead.
+_VALIDATION_PERIOD = 16  # Steps. A validation that costs as much as the objective adds 6%.
+_COSTLY = 30  # Operations for each of n^2: several times what learning a covariance takes.
 
 
 @pytree
@@ -27,7 +32,9 @@ class Objective(ScoredTask):
     space: Space
     function: Snapshot
     feasible: Snapshot | None
+    validation: Snapshot | None
     noisy: bool = static()
+    costly: bool = static()
     partition: Partition = static()
 
     @property
@@ -48,9 +55,24 @@ class Objective(ScoredTask):
         return dataclasses.replace(self, partition=self.space.outline)
 
     @property
+    def may_have_walls(self) -> bool:
+        """Python code rounds the same way whoever calls it, and its calls are precious."""
+        return not self.function.code.callbacks
+
+    @property
     def score_period(self) -> int:
         """A noisy step is two evaluations."""
         return _SCORE_KEYS // 2
+
+    @property
+    def score_cost(self) -> int:
+        """One evaluation for each key."""
+        return _SCORE_KEYS if self.noisy else 1
+
+    @property
+    def validation_cost(self) -> int:
+        """The user's own is taken for one evaluation."""
+        return self.score_cost if self.validation is None else 1
 
     @property
     def fault_messages(self) -> tuple[str, ...]:
@@ -77,24 +99,30 @@ class Objective(ScoredTask):
             time=time,
             horizon=horizon,
             feasible=feasible and (lambda point: feasible(self.parts(context, point))),
-            scale=self.space.step_scale,
+            costly=self.costly,
+            **self.space.geometry(context),
         )
 
     def _sample(self, parts: Parts, key: Array, count: int) -> tuple[Array, Array]:
-        """The mean over ``count`` keys and its standard error, by Welford's updates."""
+        """The mean over ``count`` keys and its standard error, by Welford's updates.
 
-        def add(totals: tuple[Array, Array], number: Array) -> tuple[tuple[Array, Array], None]:
-            (mean, squares), value = totals, self.function(parts, noise.derive(key, number))
-            moved = mean + (value - mean) / (number + 1).astype(mean.dtype)
-            return (moved, squares + (value - mean) * (value - moved)), None
+        Values that are not finite are left out, unless there are many; then the mean is NaN.
+        """
+
+        def add(totals: Any, number: Array) -> tuple[Any, None]:
+            (seen, mean, squares), value = totals, self.function(parts, noise.derive(key, number))
+            moved = mean + (value - mean) / (seen + 1)
+            new = seen + 1, moved, squares + (value - mean) * (value - moved)
+            return optax.tree.where(jnp.isfinite(value), new, totals), None
 
         zero = jnp.zeros((), working_dtype(parts[0]))
-        (mean, squares), _ = lax.scan(add, (zero, zero), jnp.arange(count))
-        return mean, jnp.sqrt(squares) / count
+        (seen, mean, squares), _ = lax.scan(add, (zero, zero, zero), jnp.arange(count))
+        mean = jnp.where(seen < (1 - _MOST_FAILURES) * count, jnp.nan, mean)
+        return mean, jnp.sqrt(squares) / seen
 
     def score(self, parts: Parts, key: Array) -> Array:
-        """The mean over many keys. Only a noisy objective is ever scored apart from its steps."""
-        return self._sample(parts, key, _SCORE_KEYS)[0]
+        """The objective; if it is noisy, its mean over many keys."""
+        return self._sample(parts, key, _SCORE_KEYS)[0] if self.noisy else self.function(parts, key)
 
     def cautious_score(self, parts: Parts, key: Array) -> Array:
         """The target is checked again and again, so a plain mean would soon meet it by luck."""
@@ -105,19 +133,28 @@ class Objective(ScoredTask):
         """The mean over a few keys."""
         return self._sample(parts, key, _ESTIMATE_KEYS)[0]
 
+    @property
+    def validation_period(self) -> int | None:
+        """A noisy objective's validation is likely to be a mean over many keys, like its score."""
+        if self.validation is None:
+            return None
+        return self.score_period if self.noisy else _VALIDATION_PERIOD
+
     def validate(self, parts: Parts, key: Array) -> Array | None:
-        """A second score: the winner of the reported one would be the luckiest."""
+        """The user's, or a second score: the winner of the reported one would be the luckiest."""
+        if self.validation is not None:
+            return self.validation(parts)
         return self.score(parts, key) if self.noisy else None
 
 
-def _scalar(value: Any, dtype: Any) -> Array:
+def _scalar(value: Any, dtype: Any, name: str = "objective") -> Array:
     if is_array(value) and (value.shape or jnp.iscomplexobj(value)):
         found = f"an array of shape {value.shape} and dtype {value.dtype}"
     elif not is_array(value) and not isinstance(value, int | float):
         found = repr(value)
     else:
         return jnp.asarray(value).astype(dtype)
-    raise TypeError(f"objective must return one real number, such as a sum; it gave {found}")
+    raise TypeError(f"{name} must return one real number, such as a sum; it gave {found}")
 
 
 def _snapshot_feasible(feasible: Callable, partition: Partition, like: Parts) -> Snapshot:
@@ -137,6 +174,18 @@ def _snapshot_feasible(feasible: Callable, partition: Partition, like: Parts) ->
         raise TypeError(
             "feasible must be written in jax.numpy, with & and | in place of `and` and `or`"
         ) from error
+
+
+def _snapshot_validation(validation: Callable, partition: Partition, like: Parts) -> Snapshot:
+    def function(parts: Parts) -> Array:
+        return _scalar(validation(partition.merge(*parts)), working_dtype(like[0]), "validation")
+
+    if not callable(validation):
+        raise TypeError(f"validation must be a function of the parameters, got {validation!r}")
+    try:
+        return snapshot(function, like)
+    except UNTRACEABLE as error:
+        raise TypeError("JAX cannot trace validation; write it in jax.numpy") from error
 
 
 def _snapshot_objective(
@@ -173,6 +222,7 @@ def objective(
     scale: Tree = None,
     bounds: tuple[Tree, Tree] | None = None,
     feasible: Callable[[Tree], Any] | None = None,
+    validation: Callable[[Tree], Any] | None = None,
 ) -> Objective:
     """The task of `minimize`, as a value for `scan` and `study`. The arguments are the same.
 
@@ -185,4 +235,7 @@ def objective(
     space, partition, like = make_space(start, bounds, scale)
     allowed = None if feasible is None else _snapshot_feasible(feasible, partition, like)
     function = _snapshot_objective(objective, args, noisy, partition, like)
-    return Objective(space, function, allowed, bool(noisy), partition)
+    held_out = None if validation is None else _snapshot_validation(validation, partition, like)
+    size = sum(leaf.size for leaf in partition.free_shapes)
+    costly = bool(function.code.callbacks) or operations(function.code.jaxpr) > _COSTLY * size**2
+    return Objective(space, function, allowed, held_out, bool(noisy), costly, partition)

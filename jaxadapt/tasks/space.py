@@ -2,7 +2,8 @@
 
 Rejecting, clipping and reflecting trials all stall short of an optimum on a bound. So the search
 runs on an unbounded vector that is folded into the box: unchanged in the middle, and along a
-parabola near each bound, which makes an optimum there as smooth as any other.
+parabola near each bound, which makes an optimum there as smooth as any other. An integer is a
+real coordinate that is rounded, in a box half a unit wider on each side.
 """
 
 import dataclasses
@@ -19,11 +20,13 @@ from jaxadapt.arguments import check_partition
 from jaxadapt.core import Start
 from jaxadapt.engines.jaxpr.snapshot import Snapshot, snapshot
 from jaxadapt.tasks.data import cast
+from jaxadapt.tasks.searchable import searched_part
 from jaxadapt.trees import (
     Partition,
     Parts,
     Tree,
     is_traced,
+    kind_of,
     pytree,
     ravel,
     shapes,
@@ -34,6 +37,7 @@ from jaxadapt.trees import (
 )
 
 KEY = jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32"))
+_WIDEST = 1e3  # Times the start's size. Bounds wider than this may only stand for no bounds.
 
 
 class Box(NamedTuple):
@@ -96,6 +100,8 @@ class Space:
     initial: Parts | Snapshot
     box: Box | None
     scale: Array | None
+    unscaled: Any
+    """Where ``scale`` is only the default; ``None`` if there is no box to set a better one."""
     outline: Partition = static()
     """The partition, without the objects that only the user's functions need."""
 
@@ -118,12 +124,29 @@ class Space:
         return 1.0 if self.scale is None else self.scale
 
     @property
-    def step_scale(self) -> Array | None:
-        """The natural size of each coordinate, which a narrow box lowers."""
-        if self.box is None:
-            return self.scale
-        half = (self.box.high - self.box.low) / 2
-        return jnp.where(half > 0, jnp.minimum(half, self._unit), self._unit)
+    def _whole(self) -> np.ndarray | None:
+        flags = [kind_of(leaf) != "f" for leaf in self.outline.free_shapes]
+        sizes = [leaf.size for leaf in self.outline.free_shapes]
+        return np.repeat(flags, sizes) if any(flags) else None
+
+    @property
+    def _outer(self) -> Box:
+        """The box that vectors are folded into."""
+        assert self.box is not None
+        if self._whole is None:
+            return self.box
+        margin = (self._whole / 2).astype(self.box.low.dtype)
+        return Box(self.box.low - margin, self.box.high + margin)
+
+    def geometry(self, context: Context) -> dict[str, Any]:
+        """The fields of a `Problem` that describe its coordinates."""
+        if context.anchor is None:
+            return {"scale": self.scale}
+        half = self._outer.high / 2 - self._outer.low / 2
+        scale = jnp.where(half > 0, jnp.minimum(half, self._unit), self._unit)
+        sets = jnp.isfinite(half) & (half > 0) & self.unscaled
+        span = jnp.minimum(half, _WIDEST * jnp.maximum(abs(context.anchor[1]), 1))
+        return {"scale": scale, "span": jnp.where(sets, span, scale), "whole": self._whole}
 
     def without_start(self) -> "Space":
         """Only the geometry."""
@@ -135,7 +158,7 @@ class Space:
         point = ravel(free)
         low, high = self.box or (jnp.full_like(point, -jnp.inf), jnp.full_like(point, jnp.inf))
         # The bounds were rounded inwards, so a start on one may be just outside.
-        slack = ravel(jax.tree.map(lambda x: abs(x) * jnp.finfo(x.dtype).eps, free))
+        slack = ravel(jax.tree.map(_rounding, free))
         checks = (
             ~(low <= high),
             ~jnp.broadcast_to(jnp.isfinite(self._unit) & (self._unit > 0), point.shape),
@@ -147,7 +170,7 @@ class Space:
         if self.box is None:
             return Start((free, frozen), point, Context(frozen, None), faults)
         inside = jnp.clip(point, low, high)
-        vector = self.box.unfold(inside, self._unit)
+        vector = self._outer.unfold(inside, self._unit)
         context = Context(frozen, (vector, inside))
         return Start(self.parts(context, vector), vector, context, faults)
 
@@ -155,15 +178,21 @@ class Space:
         """The user's parameters that a vector stands for."""
         if self.box is not None and context.anchor is not None:
             first, start = context.anchor
-            vector = jnp.where(vector == first, start, self.box.fold(vector, self._unit))
+            vector = jnp.where(vector == first, start, self._outer.fold(vector, self._unit))
+            if self._whole is not None:
+                vector = jnp.where(self._whole, jnp.clip(jnp.round(vector), *self.box), vector)
         like = self.outline.like
         return jax.tree.map(_narrow, unravel(vector, like), like), context.frozen
 
 
+def _rounding(leaf: Array) -> Array:
+    return abs(leaf) * jnp.finfo(leaf.dtype).eps if kind_of(leaf) == "f" else jnp.zeros_like(leaf)
+
+
 def _narrow(values: Array, like: jax.ShapeDtypeStruct) -> Array:
     """Cast to a leaf's dtype, without overflow."""
-    if values.dtype == like.dtype:
-        return values
+    if values.dtype == like.dtype or kind_of(like) != "f":  # An integer's box fits its dtype.
+        return values.astype(like.dtype)
     largest = float(jnp.finfo(like.dtype).max)
     return jnp.clip(values, -largest, largest).astype(like.dtype)
 
@@ -172,10 +201,12 @@ def make_space(
     start: Tree | Callable[[Array], Tree], bounds: tuple[Tree, Tree] | None, scale: Tree
 ) -> tuple[Space, Partition, Parts]:
     """The space, the start's partition, and the shapes of its two parts."""
+    if bounds is not None and (not isinstance(bounds, tuple | list) or len(bounds) != 2):
+        raise ValueError("bounds must be a pair (low, high), each a number, a pytree or None")
     found: list[tuple[Partition, Parts]] = []
 
     def split(tree: Tree) -> Parts:
-        partition = Partition.of(tree)
+        partition = searched_part(tree, bounds)
         check_partition(partition, "start")
         parts = partition.split(tree)
         found.append((partition, shapes(parts)))
@@ -186,11 +217,9 @@ def make_space(
     )
     initial = snapshot(lambda key: split(start(key)), KEY) if is_function else split(start)
     [(partition, like)] = found
-    box = None
+    box = unscaled = None
     if bounds is not None:
-        if not isinstance(bounds, tuple | list) or len(bounds) != 2:
-            raise ValueError("bounds must be a pair (low, high), each a number, a pytree or None")
-        if all(map(_is_interval, bounds)) and not isinstance(like[0], tuple):
+        if all(map(_is_interval, bounds)) and not isinstance(like[0], type(bounds[0])):
             raise ValueError(
                 f"bounds={bounds} could be (low, high) or an interval for each parameter; give low "
                 "and high as arrays, such as (np.array([0, 0]), np.array([1, 5]))"
@@ -198,15 +227,18 @@ def make_space(
         low = _vector(bounds[0], partition, "bounds", -np.inf)
         high = _vector(bounds[1], partition, "bounds", np.inf)
         box = Box(*_inwards(low, high, partition))
+        given = partition.pick(spread(scale, partition.structure, "scale"))
+        sizes = [leaf.size for leaf in partition.free_shapes]
+        unscaled = np.repeat([value is None for value in given], sizes)
     dtype = working_dtype(partition.like)
     if scale is not None:
         scale = cast(_vector(scale, partition, "scale", 1.0), dtype)
-    return Space(initial, box, scale, partition.without_objects()), partition, like
+    return Space(initial, box, scale, unscaled, partition.without_objects()), partition, like
 
 
 def _is_interval(side: Any) -> bool:
     """Whether this reads as SciPy's ``(min, max)`` for one parameter."""
-    if not isinstance(side, tuple) or len(side) != 2:
+    if not isinstance(side, tuple | list) or len(side) != 2:
         return False
     if not all(end is None or isinstance(end, numbers.Real) for end in side):
         return False
@@ -235,9 +267,14 @@ def _inwards(low: Any, high: Any, partition: Partition) -> tuple[Any, Any]:
     dtype = working_dtype(partition.like)
     ends = np.cumsum([like.size for like in partition.free_shapes])[:-1]
 
-    def upwards(side: Any) -> Any:
+    def upwards(side: Any, sign: int) -> Any:
         pieces = []
         for exact, like in zip(xp.split(side, ends), partition.free_shapes, strict=True):
+            if kind_of(like) != "f":
+                info, exact_up_to = np.iinfo(like.dtype), 2.0 ** np.finfo(dtype).nmant
+                least = max(info.min if sign > 0 else -info.max, -exact_up_to)
+                pieces.append(xp.maximum(xp.ceil(exact), least).astype(dtype))
+                continue
             near = exact.astype(like.dtype)
             above = xp.nextafter(near, xp.asarray(np.inf, like.dtype))
             pieces.append(xp.where(near.astype(exact.dtype) < exact, above, near).astype(dtype))
@@ -245,7 +282,7 @@ def _inwards(low: Any, high: Any, partition: Partition) -> tuple[Any, Any]:
         return xp.where((rounded > 0) & (rounded < tiny), tiny, rounded)  # XLA reads these as zero.
 
     with np.errstate(all="ignore"):
-        inner_low, inner_high = upwards(low), -upwards(-high)
+        inner_low, inner_high = upwards(low, 1), -upwards(-high, -1)
     # Between equal bounds there may be no number of the dtype at all.
     inner_low = xp.where(low <= high, xp.minimum(inner_low, inner_high), np.inf)
     return inner_low, xp.where(low <= high, inner_high, -np.inf)

@@ -79,7 +79,6 @@ def test_an_old_ask_tell_state_goes_on(name, settings):
     [
         "neuron_search",
         "backprop",
-        "weight_search",
         "classic.weight_search",
         "classic.neuron_search",
     ],
@@ -90,6 +89,17 @@ def test_an_old_online_state_takes_the_step_that_it_would_have(net, method):
     learner = ja.online(net, method=operator.attrgetter(method)(ja)(), lookback=2)
     state, _ = learner.update(saved["state"], X[56:], Y[56:])
     chex.assert_trees_all_close(state.params, saved["next"], atol=1e-5)
+
+
+def test_an_old_online_weight_search_goes_on_from_its_weights():
+    state = old = ja.load(FOLDER / "online-1.safetensors")["mlp weight_search"]["state"]
+    learner, losses = ja.online(ja.mlp([2, 3, 1]), method=ja.weight_search()), []
+    for _ in range(300):
+        state, info = learner.update(state, X, Y)
+        losses.append(info.loss)
+    errors = ja.mlp([2, 3, 1]).apply(old.params, X) - Y
+    np.testing.assert_allclose(losses[0], np.mean(errors**2) / 2, rtol=1e-5)
+    assert losses[-1] < losses[0] / 4 and state.steps == old.steps + 300
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")

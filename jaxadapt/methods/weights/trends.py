@@ -1,8 +1,9 @@
-"""Weight search's forecast: exponential averages of the accepted steps, on several time scales.
+"""The forecast: exponential averages of past trials, which some trials follow in place of noise.
 
-Adding an average to every trial as a plain bias overshoots. So each average enters a trial with a
-random sign and size, which stretches the noise along it, and now and then a trial follows one
-average alone.
+The first average is of the slopes. Every random trial, failed or not, adds its direction z weighted
+by its score u, so the sum of -u z estimates the way downhill. The others average the accepted
+directions on longer and longer time scales, and so point along a valley. A forecast added to every
+trial overshoots, so each average gets trials of its own, and a reach that their success adapts.
 """
 
 import math
@@ -11,14 +12,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxadapt import noise
-
-_FASTEST, _RATIO = 2.5, 4.0  # With n parameters, average k has the rate 2.5 / (4^k n).
-_BLEND = 0.15
-_PERIOD = 5  # Every fifth trial follows an average.
-_FEEDBACK = 0.4  # A followed step adds to the averages less than a new one, or they would run away.
-_GROW, _SHRINK, _LEAST_REACH, _MOST_REACH = 1.33, 0.77, 0.25, 100.0
-_LONGEST = 1e3
+_KEPT_SLOPE = 0.4  # The share of the slopes that outlasts a trial along them.
+_TAKEN = 0.75  # An accepted trial has already gone this much of a score's way.
+_FASTEST, _RATIO = 1.6, 8.0  # With n parameters, the k-th slow average has the rate 1.6 / (8^k n).
+_FEEDBACK = 0.2  # A followed average adds little to the averages, or they would run away.
+_SLOPE_SUCCESS, _VALLEY_SUCCESS, _REACH_SPEED = 0.65, 0.45, 0.15  # The reaches seek these rates.
+_LEAST_REACH, _MOST_REACH, _LONGEST = 0.1, 100.0, 1e3
 
 
 class Trend(NamedTuple):
@@ -29,6 +28,18 @@ class Trend(NamedTuple):
 
 
 Trends = tuple[Trend, ...]
+Flags = tuple[Array, ...]
+"""For each average, whether a trial follows it."""
+
+
+class Verdict(NamedTuple):
+    """What became of a trial."""
+
+    random: Array
+    score: Array
+    better: Array
+    taken: Array
+    """Whether the point moved along its direction, to a lower loss."""
 
 
 def init(point: Array, count: int) -> Trends:
@@ -36,45 +47,37 @@ def init(point: Array, count: int) -> Trends:
     return (Trend(jnp.zeros_like(point), jnp.ones((), point.dtype)),) * count
 
 
-def due(trends: Trends, time: Array, free: Array) -> tuple[Array, ...]:
-    """For each average, whether this trial follows it."""
-    cycle = _PERIOD * len(trends)
-    return tuple(free & (time % cycle == _PERIOD * (k + 1) - 1) for k in range(len(trends)))
+def steer(trends: Trends, following: Flags, draw: Array, stride: Array | float) -> Array:
+    """The average that a trial follows, or else the random ``draw``."""
+    for trend, followed in zip(trends, following, strict=True):
+        draw = jnp.where(followed, (stride * trend.reach) * trend.average, draw)
+    return jnp.clip(draw, -_LONGEST, _LONGEST)
 
 
-def steer(key: Array, trends: Trends, following: tuple[Array, ...], direction: Array) -> Array:
-    """Blend the averages into a random direction, or replace it by the one that is followed."""
+def update(
+    trends: Trends, following: Flags, direction: Array, verdict: Verdict, share: float
+) -> Trends:
+    """Learn from a trial, which counts as this ``share`` of one in the average of the slopes."""
     if not trends:
-        return direction
-    blend = _BLEND * noise.uniform(noise.derive(key, 0), (len(trends),), direction.dtype)
-    alone = any_of(following)
-    direction = jnp.where(alone, 0, direction)
-    for k, (trend, followed) in enumerate(zip(trends, following, strict=True)):
-        weight = jnp.where(alone, jnp.where(followed, trend.reach, 0), blend[k])
-        direction = direction + weight * trend.average
-    return jnp.clip(direction, -_LONGEST, _LONGEST)
+        return trends
+    dtype, size = direction.dtype, direction.size
+    random, score, better, taken = verdict
+    won = taken.astype(dtype)
 
+    def adapted(k: int, average: Array) -> Trend:
+        success = _VALLEY_SUCCESS if k else _SLOPE_SUCCESS
+        up, down = math.exp(_REACH_SPEED * (1 - success)), math.exp(-_REACH_SPEED * success)
+        reach = trends[k].reach
+        moved = jnp.clip(jnp.where(better, up * reach, down * reach), _LEAST_REACH, _MOST_REACH)
+        return Trend(average, jnp.where(following[k], moved, reach))
 
-def update(trends: Trends, following: tuple[Array, ...], direction: Array, better: Array) -> Trends:
-    """Average a step that lowered the loss, and adapt the reach of a followed average."""
-    step = jnp.where(any_of(following), _FEEDBACK * direction, direction)
-
-    def one(k: int, trend: Trend, followed: Array) -> Trend:
-        rate = min(_FASTEST / (_RATIO**k * direction.size), 0.9)
-        # This weight gives the average of uncorrelated steps the variance of one step.
-        average = (1 - rate) * trend.average + math.sqrt(rate * (2 - rate)) * step
-        reach = jnp.where(better, _GROW * trend.reach, _SHRINK * trend.reach)
-        return Trend(
-            jnp.where(better, average, trend.average),
-            jnp.where(followed, jnp.clip(reach, _LEAST_REACH, _MOST_REACH), trend.reach),
-        )
-
-    return tuple(map(one, range(len(trends)), trends, following))
-
-
-def any_of(following: tuple[Array, ...]) -> Array:
-    """Whether the trial follows any average."""
-    result = jnp.zeros((), bool)
-    for followed in following:
-        result = result | followed
-    return result
+    kept = jnp.where(following[0], _KEPT_SLOPE**share, 1).astype(dtype)
+    slope = jnp.where(random, share * (score + _TAKEN * won), 0)
+    averages = [kept * trends[0].average - slope * direction]
+    weight = jnp.where(random | following[0], won, _FEEDBACK * won)
+    for k, trend in enumerate(trends[1:]):
+        rate = _FASTEST / (_RATIO**k * (size + 3))
+        # This gain gives the average of uncorrelated directions the variance of one direction.
+        gain = math.sqrt(rate * (2 - rate))
+        averages.append((1 - rate * won) * trend.average + (gain * weight) * direction)
+    return tuple(adapted(k, average) for k, average in enumerate(averages))
