@@ -52,7 +52,7 @@ def as_key(key: Array) -> Array:
         return plain(key)
     # Other generators are not exact under vmap, so take their words and not their draws.
     words = jax.random.key_data(key)
-    return functools.reduce(derive, words, wrap(jnp.resize(words, 2)))
+    return functools.reduce(derive, words, wrap(jnp.resize(words, (2,))))
 
 
 @functools.partial(jax.jit, inline=True)

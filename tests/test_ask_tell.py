@@ -255,3 +255,9 @@ def test_packing_keeps_every_bit(x64):
     ]
     for given, back in zip(tree, jax.jit(lambda t: unpack(*pack(t)))(tree), strict=True):
         np.testing.assert_array_equal(back, given, strict=True)
+
+
+def test_a_masked_loss_is_a_failure():
+    search = ja.ask_tell(START)
+    state = search.tell(search.init(KEY), 10.0)
+    assert search.tell(state, np.ma.masked).loss == 10.0

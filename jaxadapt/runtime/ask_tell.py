@@ -23,7 +23,7 @@ from jaxadapt.search import rounds
 from jaxadapt.search.status import Status
 from jaxadapt.storage.pickles import moved
 from jaxadapt.tasks.space import Space
-from jaxadapt.trees import Partition, Tree, is_traced, ravel, shapes, working_dtype
+from jaxadapt.trees import Partition, Tree, is_traced, plain, ravel, shapes, working_dtype
 
 _VERSION = np.uint32(0x7FC00002)
 """The first of a state's words, from version 2 on. As a float it is NaN, which none began with."""
@@ -202,7 +202,7 @@ class AskTell:
         """A vector of the working dtype. What overflows it is a failure."""
         if isinstance(loss, float | np.float32) and not self._shape:  # The usual case, made quick.
             return np.array([loss if abs(float(loss)) <= self._largest else np.inf], self._dtype)
-        losses = jnp.asarray(loss) if is_traced(loss) else np.asarray(loss)
+        losses = jnp.asarray(loss) if is_traced(loss) else np.asarray(plain(loss))
         if losses.shape != self._shape or losses.dtype.kind not in "fiubV":
             wanted = f"{self._count} numbers, one a candidate" if self._shape else "one number"
             raise TypeError(f"loss must be {wanted}; got {loss!r}")

@@ -1,5 +1,8 @@
 """Keeping the scaling of `partial_fit` true to a stream whose first rows were not typical."""
 
+from typing import Any
+
+import jax
 import numpy as np
 
 from jaxadapt.sklearn.table import Table, scaling_of
@@ -17,7 +20,7 @@ def rescaled(scaling: Scaling, recent: Table) -> Scaling:
     The tests use quartiles and the range, so neither an outlier nor a rare value sets one off.
     """
 
-    def revise(old: Affine | None, new: Affine | None, values: np.ndarray) -> Affine | None:
+    def revise(old: Affine | None, new: Affine | None, values: Any) -> Affine | None:
         if old is None or new is None:
             return old
         least, low, middle, high, most = np.quantile(
@@ -28,9 +31,7 @@ def rescaled(scaling: Scaling, recent: Table) -> Scaling:
             | (high - low > _FAR)
             | (least < most) & (most - least < 1 / _FAR**2)
         )
-        return Affine(
-            *(np.where(wrong, fresh, stale) for fresh, stale in zip(new, old, strict=True))
-        )
+        return jax.tree.map(lambda fresh, stale: np.where(wrong, fresh, stale), new, old)
 
     fresh = scaling_of(recent)
     return Scaling(revise(scaling.x, fresh.x, recent.x), revise(scaling.y, fresh.y, recent.y))

@@ -40,7 +40,7 @@ class DeltaFit(NamedTuple):
     ridge: float | None
     whiten: bool
     on_stream: bool
-    usual_rule = "delta"  # type: ignore[misc]
+    usual_rule: Rule = "delta"
 
     def init(self, batch: Batch, point: Tree) -> Whitening | None:
         """A stream has no batch yet to find the leading directions from."""

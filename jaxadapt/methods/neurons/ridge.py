@@ -58,7 +58,7 @@ class RidgeFit(NamedTuple):
     rule: Rule | None
     ridge: float | None
     discount: Array
-    usual_rule = "least_squares"  # type: ignore[misc]
+    usual_rule: Rule = "least_squares"
 
     def rate(self, batch: Batch) -> np.ndarray:
         """The default rate. The noise of a step grows with the neurons and falls with the rows."""
