@@ -296,8 +296,6 @@ def test_a_fit_cannot_be_differentiated():
 def test_evaluations_pass_32_bits():
     """A stub claims a dear step, since really making so many evaluations would take minutes."""
 
-    @jax.tree_util.register_dataclass
-    @dataclasses.dataclass(frozen=True)
     class Dear(type(ja.backprop())):
         def step(self, key, state, problem):
             state, info = super().step(key, state, problem)

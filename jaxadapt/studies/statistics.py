@@ -192,8 +192,8 @@ def _mean(values: np.ndarray, confidence: float) -> Estimate:
         scores = draws.mean(1)[errors > 1e-9 * error] / errors[errors > 1e-9 * error]
         # A skewed sample has probably missed the far end of its tail, so the cut moves outwards.
         skew = np.mean(centred**3) / np.mean(centred**2) ** 1.5
-        low = np.quantile(scores, tail(confidence) / (1 + max(skew, 0) ** 3))
-        high = np.quantile(scores, 1 - tail(confidence) / (1 + max(-skew, 0) ** 3))
+        low = np.quantile(scores, tail(confidence) / (1 + max(skew, 0) ** 6))
+        high = np.quantile(scores, 1 - tail(confidence) / (1 + max(-skew, 0) ** 6))
         below, above = max(below, high), max(above, -low)
     return Estimate(
         value, value - float(below) * error * scale, value + float(above) * error * scale

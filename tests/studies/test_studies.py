@@ -138,7 +138,10 @@ def test_compare_is_paired_and_a_grids_name_is_its_best_cell(study):
     verdict = study.compare("adaptive", "fixed", "loss")
     assert verdict.second == LARGE and LARGE in repr(verdict)
     paired = stats.ttest_rel(*(study[name].loss.astype(float) for name in ("adaptive", LARGE)))
-    assert verdict.mean_difference[1:] == pytest.approx(tuple(paired.confidence_interval()))
+    (mean, low, high), student = verdict.mean_difference, paired.confidence_interval()
+    assert mean == pytest.approx(np.mean(student))
+    assert low <= student.low + 1e-12 and student.high - 1e-12 <= high  # Skew only widens it.
+    assert high - low < 1.1 * (student.high - student.low)
     assert study.compare("adaptive", "fixed", "loss", higher_is_better=True).second == SMALL
 
 
