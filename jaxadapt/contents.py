@@ -81,5 +81,5 @@ def _of_object(value: Any, code: bool) -> tuple:
     if isinstance(value, types.MethodType):
         return value.__func__, value.__self__
     call = type(value).__call__ if callable(value) else None
-    names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
+    names = [name for kind in ("__dict__", "__slots__") for name in getattr(value, kind, ()) or ()]
     return call, tuple(getattr(value, name, None) for name in names)
