@@ -70,5 +70,5 @@ def test_analog_layer(standard_promotion):
 
 
 def test_onnx_correction(standard_promotion):
-    before, after = onnx_correction.main(150)
+    before, after = onnx_correction.main()
     assert before < 0.8 and after > 0.93
