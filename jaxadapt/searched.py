@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxadapt.arguments import number, whole_number
+from jaxadapt.engines.jaxpr.guards import Guarded
 from jaxadapt.engines.jaxpr.snapshot import UNTRACEABLE
 from jaxadapt.pieces import primitive
 from jaxadapt.trees import Tree, is_floating
@@ -39,7 +40,7 @@ class Searched:
 
         lead = x.ndim - self.ndim
         for _ in range(lead if self.ndim else 0):
-            block = jax.vmap(block)
+            block = jax.vmap(Guarded(block))
         try:
             return primitive.apply(
                 block, x, lead, trials=self.trials, step_size=self.step_size, check=not self.ndim

@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxadapt.engines.jaxpr import cache
+from jaxadapt.engines.jaxpr.guards import Guarded
 from jaxadapt.networks.taps import RecordingTap, Tap
 from jaxadapt.trees import Tree, is_array, is_traced, plain, working_dtype
 
@@ -164,6 +165,10 @@ class Network(abc.ABC):
         """The same network for raw data, given the ``(shift, scale)`` of its inputs and outputs."""
         return params
 
+    def with_guards(self) -> "Network":
+        """The same network, safe to map over patterns though a ``cond`` in it guards a loop."""
+        return self
+
     def check_params(self, params: Tree, trained: bool = False) -> None:  # noqa: B027
         """Refuse the weights of another network, which could otherwise give plausible outputs."""
 
@@ -199,5 +204,5 @@ def _apply(net: Network, params: Tree, x: Array) -> Array:
         return net.forward(params, Pattern(one), Tap())
 
     for _ in range(x.ndim - net.ndim):
-        forward = jax.vmap(forward)
+        forward = jax.vmap(Guarded(forward))
     return forward(x)

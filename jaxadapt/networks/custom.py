@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxadapt.arguments import whole_number
+from jaxadapt.engines.jaxpr.guards import Guarded
 from jaxadapt.networks.base import Network, Pattern
 from jaxadapt.networks.taps import Tap
 from jaxadapt.trees import Tree
@@ -22,6 +23,8 @@ class Custom(Network):
     function: Callable[[Tree, Array, Tap], Array]
     ndim: int
     sequential: bool
+    guarded: bool = False
+    """Whether the model is known to have a loop under a ``cond``; see `guards`."""
 
     def init(self, key: Array) -> Tree:
         """Draw fresh parameters."""
@@ -29,7 +32,13 @@ class Custom(Network):
 
     def forward(self, params: Tree, pattern: Pattern, tap: Tap) -> Array:
         """The output for one pattern."""
+        if self.guarded:
+            return tap.through(Guarded, lambda: self.function(params, pattern.x, tap))
         return self.function(params, pattern.x, tap)
+
+    def with_guards(self) -> "Custom":
+        """Finding the loops takes a trace of every pass, so other models are spared it."""
+        return dataclasses.replace(self, guarded=True)
 
     def arrange(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape as given, if it has the axes of a pattern."""

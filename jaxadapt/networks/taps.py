@@ -41,6 +41,10 @@ class Tap:
         # JAX caches a body's trace by its identity, which would hide a read of the key.
         return lax.scan(lambda *args: body(*args), carry, xs, length, reverse)
 
+    def through(self, transform: Callable, forward: Callable[[], Array]) -> Array:
+        """``transform(forward)()``, for a whole forward pass that calls this tap."""
+        return transform(forward)()
+
 
 class RecordingTap(Tap):
     """Records each pre-activation, and adds an offset to it.
@@ -100,3 +104,13 @@ class RecordingTap(Tap):
         self.records, self._offsets, self._level = outside
         self.records.append(records)
         return carry, ys
+
+    def through(self, transform: Callable, forward: Callable[[], Array]) -> Array:
+        """The records pass through the transform as further outputs."""
+
+        def recorded() -> tuple[Array, list[Any]]:
+            self._enter(self._offsets)
+            return forward(), self.records
+
+        output, self.records = transform(recorded)()
+        return output

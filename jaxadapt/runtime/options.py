@@ -121,7 +121,7 @@ def snapshot_metrics(metrics: Metrics, partition: Partition, parts: Tree) -> dic
             return jnp.asarray(value)
 
         try:
-            return snapshot(metric, parts)
+            return snapshot(metric, parts, name=f"metrics[{name!r}]")
         except UNTRACEABLE as error:
             raise TypeError(
                 f"metrics[{name!r}] must be written in jax.numpy, with no float() or NumPy call"

@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array
 
 from jaxadapt.engines.jaxpr import cache, dataflow, snapshot
+from jaxadapt.engines.jaxpr.guards import Guarded, guards_a_loop
 from jaxadapt.networks.base import Network, Pattern
 from jaxadapt.networks.batch import Model, Rows
-from jaxadapt.networks.losses import LossFunction
+from jaxadapt.networks.losses import Loss, LossFunction
 from jaxadapt.networks.taps import Tap
 from jaxadapt.tasks import data
 from jaxadapt.tasks.space import KEY
@@ -78,14 +79,16 @@ def _read(
 ) -> ModelShapes:
     found = []
 
-    def split(key: Array) -> None:
+    def split(key: Array) -> Parts | None:
         with _calling("init(key); for Flax, pass lambda key: model.init(key, one_pattern)"):
             tree = net.init(key) if params is None else params
         partition = partition_of(tree, trainable)
-        found.append((partition, shapes(partition.split(tree))))
+        parts = partition.split(tree)
+        found.append((partition, shapes(parts)))
+        return parts if params is None else None
 
-    snapshot.trace(split, KEY)
-    [(partition, parts)] = found
+    snapshot.trace_repeatable("the network's init", split, KEY)
+    partition, parts = found[0]
     if params is not None:
         net.check_params(partition.merge(*parts), trained=True)
     x_dtype = net.input_dtype(parts, pattern.dtype)
@@ -94,11 +97,11 @@ def _read(
     def forward(parts: Parts, key: Array, x: Array) -> Array:
         taps.append(Tap(key))
         with _calling("apply(params, x, tap), with x one pattern"):
-            return net.forward(partition.merge(*parts), Pattern(x, key), taps[0])
+            return net.forward(partition.merge(*parts), Pattern(x, key), taps[-1])
 
     try:
-        program, output = snapshot.trace(
-            forward, parts, KEY, jax.ShapeDtypeStruct(pattern.shape, x_dtype)
+        program, output = snapshot.trace_repeatable(
+            "the network's apply", forward, parts, KEY, jax.ShapeDtypeStruct(pattern.shape, x_dtype)
         )
     except snapshot.UNTRACEABLE as error:
         raise TypeError(
@@ -115,6 +118,8 @@ def _read(
     if net.sequential and (not output.shape or output.shape[0] <= net.warm_up):
         raise ValueError(f"x has no tick left to learn from after warm_up={net.warm_up}")
     width = dataflow.widest(program, len(program.jaxpr.invars) - 1)
+    net = net.with_guards() if guards_a_loop(program) else net
+    loss = loss if isinstance(loss, Loss) else Guarded(loss)
     model = Model(
         net, loss, partition, width, taps[0].key_was_read, bool(snapshot.callbacks(program))
     )
@@ -158,7 +163,7 @@ def _could_broadcast(output: tuple[int, ...], target: tuple[int, ...]) -> bool:
 def _check_loss(made: ModelShapes, targets: Any) -> None:
     """Refuse a user's loss that does not give one number for a pattern."""
     model, target = made.model, jax.ShapeDtypeStruct(targets.shape[1:], targets.dtype)
-    if not cache.holds_user_code(model.loss):
+    if isinstance(model.loss, Loss):
         return
     if model.net.sequential and target.shape[:1] != made.output.shape[:1]:
         raise ValueError(f"y has shape {targets.shape}; a sequence needs a target at each tick")
@@ -170,7 +175,7 @@ def _check_loss(made: ModelShapes, targets: Any) -> None:
         )
     loss = jax.vmap(model.loss) if model.net.sequential else model.loss
     try:
-        _, value = snapshot.trace(loss, made.output, target)
+        _, value = snapshot.trace_repeatable("loss", loss, made.output, target)
     except snapshot.UNTRACEABLE as error:
         raise TypeError(
             "JAX cannot trace loss: write it in jax.numpy, or wrap it in ja.on_host"

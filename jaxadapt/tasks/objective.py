@@ -169,7 +169,7 @@ def _snapshot_feasible(feasible: Callable, partition: Partition, like: Parts) ->
     if not callable(feasible):
         raise TypeError(f"feasible must be a predicate of the parameters, got {feasible!r}")
     try:
-        return snapshot(function, like)
+        return snapshot(function, like, name="feasible")
     except UNTRACEABLE as error:
         raise TypeError(
             "feasible must be written in jax.numpy, with & and | in place of `and` and `or`"
@@ -183,7 +183,7 @@ def _snapshot_validation(validation: Callable, partition: Partition, like: Parts
     if not callable(validation):
         raise TypeError(f"validation must be a function of the parameters, got {validation!r}")
     try:
-        return snapshot(function, like)
+        return snapshot(function, like, name="validation")
     except UNTRACEABLE as error:
         raise TypeError("JAX cannot trace validation; write it in jax.numpy") from error
 
@@ -204,7 +204,7 @@ def _snapshot_objective(
         return _scalar(value, working_dtype(like[0]))
 
     try:
-        return snapshot(function, like, KEY, bound=[leaves[n] for n in places])
+        return snapshot(function, like, KEY, bound=[leaves[n] for n in places], name="objective")
     except UNTRACEABLE as error:
         raise TypeError(
             "JAX cannot trace the objective: it calls NumPy, float() or `if` on the parameters or "

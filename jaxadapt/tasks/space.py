@@ -215,8 +215,10 @@ def make_space(
     is_function = callable(start) and (
         isinstance(start, jax.tree_util.Partial) or jax.tree_util.all_leaves([start])
     )
-    initial = snapshot(lambda key: split(start(key)), KEY) if is_function else split(start)
-    [(partition, like)] = found
+    initial = (
+        snapshot(lambda key: split(start(key)), KEY, name="start") if is_function else split(start)
+    )
+    partition, like = found[0]
     box = unscaled = None
     if bounds is not None:
         if all(map(_is_interval, bounds)) and not isinstance(like[0], type(bounds[0])):

@@ -175,3 +175,66 @@ def test_a_checkpoint_survives_the_renaming_of_a_function(path):
 
     first = runs.minimize(objective=jax.jit(runs.sphere), checkpoint=path)
     runs.assert_identical(runs.minimize(objective=jax.jit(renamed), checkpoint=path), first)
+
+
+def ticks_to_cross(speed):
+    """The loop ends only at a positive speed, and is guarded inside a scan."""
+
+    def cross():
+        return lax.while_loop(lambda c: c[0] < 1, lambda c: (c[0] + speed, c[1] + 1), (0.0, 0.0))[1]
+
+    def leg(total, _):
+        return total + lax.cond(speed > 0.1, cross, lambda: 10.0), None
+
+    return lax.scan(leg, 0.0, length=2)[0] / 2
+
+
+def test_a_loop_under_a_cond_runs_only_for_the_patterns_that_take_the_branch():
+    speeds = np.float32([[-1], [0], [0.25], [0.5]])
+    ticks = np.float32([[10], [10], [4], [2]])
+    params = {"w": jnp.ones((1, 1))}
+
+    def apply(params, x, tap):
+        return tap(ticks_to_cross(tap(x @ params["w"])[0])[None])
+
+    net = ja.network(lambda key: params, apply)
+    np.testing.assert_array_equal(net.apply(params, speeds), ticks)
+    run = ja.fit(KEY, net, speeds, ticks, steps=3, method=ja.neuron_search(0.0))
+    assert run.best_loss == 0
+
+    linear = ja.network(lambda key: params, lambda params, x, tap: tap(x @ params["w"]))
+    loss = lambda output, target: ticks_to_cross(output[0])  # noqa: E731
+    assert (
+        ja.fit(KEY, linear, speeds, ticks, loss=loss, steps=3, method=ja.hybrid(0.0)).best_loss
+        == 6.5
+    )
+
+    piece = ja.searched(lambda row: ticks_to_cross(row[0]), ndim=1)
+    value, slopes = jax.jit(jax.value_and_grad(lambda x: piece(x).mean()))(speeds)
+    assert value == 6.5 and slopes[2, 0] < 0
+
+
+def test_randomness_from_python_is_refused():
+    random, x = np.random.default_rng(0), np.ones((4, 2))
+
+    def minimize(objective=jnp.sum, start=x[0]):
+        return ja.minimize(KEY, objective, start, steps=0)
+
+    def fit(
+        init=lambda key: jnp.ones(2), apply=lambda w, x, tap: tap(x * w), loss=ja.squared_error
+    ):
+        return ja.fit(KEY, ja.network(init, apply), x, x, loss=loss, steps=0)
+
+    for call, name, function in [
+        (minimize, "objective", lambda w: w @ w + random.normal()),
+        (minimize, "start", lambda key: random.normal(size=2)),
+        (fit, "init", lambda key: random.normal(size=2)),
+        (fit, "apply", lambda w, x, tap: tap(x * w * random.random())),
+        (fit, "loss", lambda output, target: output @ random.normal(size=2)),
+    ]:
+        with pytest.raises(ValueError, match=f"{name} gives other numbers"):
+            call(**{name: function})
+    seeded = minimize(lambda w: w @ np.random.default_rng(0).normal(size=2))
+    np.testing.assert_allclose(
+        seeded.best_loss, np.random.default_rng(0).normal(size=2).sum(), 1e-4
+    )

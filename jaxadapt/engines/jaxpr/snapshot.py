@@ -8,7 +8,7 @@ and is known by a digest of what it computes.
 import dataclasses
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -20,6 +20,8 @@ from jaxadapt.engines.jaxpr.primitives import CALLS
 from jaxadapt.trees import Tree, canonical, plain, pytree, static
 
 _ADDRESS = re.compile(r"\b0x[0-9a-fA-F]+")
+_SAMPLE = 1024
+_REPEATED: set[str] = set()
 
 UNTRACEABLE = (
     jax.errors.ConcretizationTypeError,
@@ -34,6 +36,35 @@ def trace(function: Callable, *examples: Tree) -> tuple[Any, Tree]:
     """The function's jaxpr as of now, and the shapes of its result."""
     # JAX caches traces by function, so wrap it in a fresh one.
     return jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*examples)
+
+
+def trace_repeatable(name: str, function: Callable, *examples: Tree) -> tuple[Any, Tree]:
+    """`trace`, for a user's function. One draw of ``np.random`` would stand for all its calls.
+
+    A function whose numbers have not been seen before is traced twice, to find that out.
+    """
+    program, result = trace(function, *examples)
+    if (numbers := digest(*_numbers(program))) not in _REPEATED:
+        if numbers != digest(*_numbers(trace(function, *examples)[0])):
+            raise ValueError(
+                f"{name} gives other numbers each time that Python runs it, as np.random does, but "
+                "JAX runs it only once. Draw with jax.random from a key (see noisy=True and "
+                "tap.key), wrap the code in ja.on_host, or drive it from Python with ja.ask_tell."
+            )
+        _REPEATED.add(numbers)
+    return program, result
+
+
+def _numbers(program: Any) -> Iterator[np.ndarray]:
+    """The literals of a jaxpr and a sample of each NumPy constant, at any depth."""
+    jaxpr = getattr(program, "jaxpr", program)
+    atoms = [*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)]
+    for value in *getattr(program, "consts", ()), *(a.val for a in atoms if isinstance(a, Literal)):
+        if not isinstance(value, jax.Array):
+            yield (array := np.asarray(value)).flat[:: 1 + array.size // _SAMPLE]
+    for value in (value for equation in jaxpr.eqns for value in equation.params.values()):
+        for inner in inner_programs(value):
+            yield from _numbers(inner)
 
 
 def closure_convert(function: Callable, x: Any) -> tuple[Any, list[Any], Tree]:
@@ -119,12 +150,16 @@ class Snapshot:
         return self.result.unflatten(results)
 
 
-def snapshot(function: Callable, *examples: Tree, bound: list[Any] | None = None) -> Snapshot:
+def snapshot(
+    function: Callable, *examples: Tree, name: str, bound: list[Any] | None = None
+) -> Snapshot:
     """Trace ``function(*examples)``, or ``function(bound, *examples)``.
 
     The values in ``bound`` stay arguments, so that new ones do not compile anew.
     """
-    program, result = trace(function, *(examples if bound is None else (bound, *examples)))
+    program, result = trace_repeatable(
+        name, function, *(examples if bound is None else (bound, *examples))
+    )
     constants = [np.asarray(c) if isinstance(c, np.ndarray) else plain(c) for c in program.consts]
     bound = [canonical(leaf, "args") for leaf in bound or []]
     # The code is cached, so it takes the constants as arguments and holds none of them.
