@@ -11,7 +11,7 @@ from jax import lax
 
 import jaxadapt as ja
 from benchmarks import hard_tasks, recurrent
-from benchmarks.timing import duration, figure, options, side_by_side, table
+from benchmarks.timing import duration, figure, run_sections, side_by_side, table
 
 
 def with_surrogate(hard, soft):
@@ -205,9 +205,7 @@ SECTIONS = {f.__name__: f for f in (surrogates, forest, step_time, fit, transfor
 
 
 def main(argv=None):
-    chosen = options(__doc__, SECTIONS, argv)
-    for name in chosen.sections:
-        SECTIONS[name](chosen.quick)
+    run_sections(__doc__, SECTIONS, argv)
 
 
 if __name__ == "__main__":

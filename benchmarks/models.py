@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxadapt as ja
 from benchmarks import tasks
-from benchmarks.timing import clock, duration, figure, measure, options, table
+from benchmarks.timing import clock, duration, figure, measure, run_sections, table
 from examples import digits_data, fashion_data, flax_cnn, gym_cartpole
 
 
@@ -129,9 +129,7 @@ SECTIONS = {section.__name__: section for section in (cnn, mlp, cartpole, ask_te
 
 
 def main(argv=None):
-    chosen = options(__doc__, SECTIONS, argv)
-    for name in chosen.sections:
-        SECTIONS[name](chosen.quick)
+    run_sections(__doc__, SECTIONS, argv)
 
 
 if __name__ == "__main__":

@@ -58,6 +58,13 @@ def options(description, sections=(), argv=None):
     return chosen
 
 
+def run_sections(description, sections, argv=None):
+    """Call each chosen one of ``sections``, which are functions of ``quick``."""
+    chosen = options(description, sections, argv)
+    for name in chosen.sections:
+        sections[name](chosen.quick)
+
+
 def figure(value):
     """Three significant digits, and no exponent."""
     return f"{value:,.{max(0, 2 - math.floor(math.log10(value or 1)))}f}"

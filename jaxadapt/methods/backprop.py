@@ -37,8 +37,7 @@ class Backprop(Method):
         """Whether the rate decays over the run."""
         return descent.decays(self.learning_rate, self.decay)
 
-    @property
-    def chain(self) -> descent.Chain:
+    def chain(self, problem: Problem) -> descent.Chain:
         """Adam ignores a constant scale; any other optimizer must get the gradient itself."""
         normalises = self.optimizer is optax.adam
         return descent.Chain(self.optimizer, self.learning_rate, self.decay, normalises, _HEADROOM)
@@ -62,7 +61,7 @@ class Backprop(Method):
 
     def init(self, point: Tree, problem: Problem) -> BackpropState:
         """Start the optimizer."""
-        return BackpropState(point, self.chain.init(point, problem))
+        return BackpropState(point, self.chain(problem).init(point, problem))
 
     def step(
         self, key: Array, state: BackpropState, problem: Problem
@@ -71,7 +70,7 @@ class Backprop(Method):
         batch = problem.batch()
         loss, gradient = self.loss_and_gradient(batch, state.point)
         extras = self.extras(batch, loss, gradient)
-        point, moments, size = self.chain.descend(
+        point, moments, size = self.chain(problem).descend(
             state.point, gradient, state.descent, problem, **extras
         )
         return BackpropState(point, moments), descent.report(

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxadapt.core import Info, Problem
 from jaxadapt.engines.jaxpr import dataflow
+from jaxadapt.methods.rates import adam_by_leaf_size
 from jaxadapt.methods.settings import Schedule, Setting, value_at
 from jaxadapt.networks.batch import Batch
 from jaxadapt.trees import Tree, is_key, working_dtype
@@ -114,7 +115,7 @@ class Chain(NamedTuple):
 
         That is a leaf which ``init`` makes from the rate, and which no update changes.
         """
-        if self.optimizer in (optax.adam, optax.sgd):
+        if self.optimizer in (optax.adam, optax.sgd, adam_by_leaf_size):
             return moments
 
         def fresh(rate: Array) -> Any:

@@ -9,20 +9,18 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaxadapt.core import Problem
 from jaxadapt.engines.jaxpr import dataflow
-from jaxadapt.methods import descent, reachability
+from jaxadapt.methods import descent, rates, reachability
 from jaxadapt.methods.backprop import Backprop
 from jaxadapt.methods.descent import Optimizer
-from jaxadapt.methods.settings import Scheduled, setting
+from jaxadapt.methods.settings import Scheduled, Setting, setting
 from jaxadapt.networks.base import Pattern
 from jaxadapt.networks.batch import Batch
 from jaxadapt.networks.losses import Loss, LossFunction
 from jaxadapt.networks.taps import Tap
 from jaxadapt.pieces import opening, primitive
 from jaxadapt.trees import Tree
-
-_RATE = 1e-2
-_USUAL_SIZE, _SHARES = 0.15, (0.1, 2.0)  # A fan-in of about 50 gets the full rate.
 
 
 class _MarkingTap(Tap):
@@ -47,13 +45,16 @@ def _searched_loss(loss: LossFunction, output: Array, target: Array) -> Array:
 class Hybrid(Backprop):
     """See `hybrid`."""
 
+    learning_rate: Setting | None  # type: ignore[assignment]
     name: ClassVar[str] = "hybrid"
 
-    @property
-    def chain(self) -> descent.Chain:
-        """The default optimizer ignores a constant scale too."""
-        chain = super().chain
-        return chain._replace(normalises=True) if self.optimizer is _adam_by_leaf_size else chain
+    def chain(self, problem: Problem) -> descent.Chain:
+        """The rate may be left to `rates`."""
+        chain = super().chain(problem)
+        if self.learning_rate is not None:
+            return chain
+        optimizer, rate = rates.default(self.optimizer, self.decay, problem)
+        return chain._replace(optimizer=optimizer, learning_rate=rate)
 
     def extras(self, batch: Batch, loss: Array, gradient: Tree) -> dict[str, Any]:
         """A line search would follow the true gradient, which is zero."""
@@ -75,27 +76,6 @@ class Hybrid(Backprop):
         return jax.value_and_grad(reachability.checked_for_hybrid(batch, loss, point))(point)
 
 
-def _adam_by_leaf_size(rate: Array) -> optax.GradientTransformation:
-    """Adam, with a rate for each leaf that follows the size of its first values.
-
-    Weights with a small fan-in start large and have far to go, and those of a wide layer would be
-    swamped by the same rate. A matrix that starts unusually small is judged by its shape.
-    """
-
-    def share(leaf: Array) -> Array:
-        if leaf.ndim < 2 or not leaf.size:
-            return jnp.ones((), leaf.dtype)
-        usual = (leaf.size / min(leaf.shape[0], leaf.shape[-1])) ** -0.5
-        size = jnp.maximum(jnp.sqrt(jnp.square(leaf).mean()), usual)
-        return jnp.clip(size / _USUAL_SIZE, *_SHARES)
-
-    by_size = optax.GradientTransformation(
-        lambda params: jax.tree.map(share, params),
-        lambda updates, shares, params=None: (jax.tree.map(jnp.multiply, updates, shares), shares),
-    )
-    return optax.chain(optax.adam(rate), by_size)
-
-
 def hybrid(
     learning_rate: Scheduled | None = None, optimizer: Optimizer = optax.adam, *, decay: bool = True
 ) -> Hybrid:
@@ -107,15 +87,11 @@ def hybrid(
     Args:
         learning_rate: The first rate, or a function of the step number. By default it is 1e-2,
             and with Adam each leaf's lies from 1e-3 to 2e-2, by the size of its first values.
+            Where it does not decay, as in `online`, it is 3e-3.
         optimizer: An optax factory that takes the rate.
         decay: Whether, in `fit`, the rate falls to zero along a cosine.
 
     >>> method = ja.hybrid(1e-2, optax.adamw)
     """
-    if learning_rate is None:
-        learning_rate, optimizer = (
-            _RATE,
-            _adam_by_leaf_size if optimizer is optax.adam else optimizer,
-        )
-    rate = setting(learning_rate, "learning_rate", zero=True)
+    rate = None if learning_rate is None else setting(learning_rate, "learning_rate", zero=True)
     return Hybrid(rate, descent.check_optimizer(optimizer), bool(decay))

@@ -52,6 +52,8 @@ class Network(abc.ABC):
     """How many first ticks of a sequence the loss ignores."""
     recurrent = False
     """Whether one layer feeds itself at every tick, and the rest only read it."""
+    has_known_leaves = False
+    """Whether its parameters are dense layers alone, which one learning rate suits."""
 
     @property
     def suits_neuron_search(self) -> bool:

@@ -24,6 +24,7 @@ Initialiser = Callable[[Array, tuple[int, int], Any], Array]
 class BuiltIn(Network):
     """A network whose parameters are a list of layers, each of which feeds one site."""
 
+    has_known_leaves = True
     inputs: int
     """The width of a pattern."""
 

@@ -19,7 +19,7 @@ from jax.typing import ArrayLike
 from jaxadapt import noise
 from jaxadapt.arguments import choice, number, whole_number
 from jaxadapt.core import Info, Method, Problem
-from jaxadapt.methods import descent
+from jaxadapt.methods import descent, rates
 from jaxadapt.methods.descent import Chain, Descent, Optimizer
 from jaxadapt.methods.neurons.delta import DeltaFit
 from jaxadapt.methods.neurons.offsets import Estimator, Offsets, adapt
@@ -32,7 +32,6 @@ from jaxadapt.networks.batch import Batch, Rows
 from jaxadapt.networks.delta_rule import RULES, Rule
 from jaxadapt.trees import Tree, static
 
-_ADAM_RATE = np.array(3e-3)
 _LARGEST_GROUP = 32  # A ridge step moves a set distance, so one step would waste a larger batch.
 
 
@@ -77,12 +76,14 @@ class NeuronSearch(Method):
 
     def _parts(self, batch: Batch, problem: Problem) -> Parts:
         given = self.learning_rate
-        rate = _ADAM_RATE if given is None else given
+        optimizer, rate = self.optimizer or optax.adam, rates.STEADY if given is None else given
+        if given is None and self.optimizer is None and not batch.model.net.has_known_leaves:
+            optimizer, rate = rates.default(optimizer, self.decay, problem)
         if not batch.model.net.recurrent or self.trials != "auto" or self.directions:
             return Parts(
                 Sweeps(self.step_size, self.discount, self.trials, self.directions),
                 DeltaFit(self.weight_fit, self.ridge, self.whiten, problem.horizon is None),
-                Chain(self.optimizer or optax.adam, rate, self.decay, normalises=True),
+                Chain(optimizer, rate, self.decay, normalises=True),
             )
         estimator = ThroughTime(self.step_size, self.discount)
         fit = RidgeFit(self.weight_fit, self.ridge, self.discount)
@@ -165,9 +166,10 @@ def neuron_search(
     It differentiates no activation and no loss, and with smooth ones matches backpropagation.
 
     Args:
-        learning_rate: The first rate, or a function of the step number. By default Adam's 3e-3. On
-            `recurrent` networks it is how far a step moves the pre-activations, by default about
-            0.025; docs/recurrent.md says how it and the other settings adapt there.
+        learning_rate: The first rate, or a function of the step number. By default Adam's 3e-3, or
+            on a model of your own, that of `hybrid`. On `recurrent` networks it is how far a step
+            moves the pre-activations, by default about 0.025; docs/recurrent.md says how it and the
+            other settings adapt there.
         optimizer: An optax factory that takes the rate. It sees updates scaled to a size near 1.
         decay: Whether, in `fit`, the rate falls to zero along a cosine.
         step_size: The first size of a trial's offset. It adapts, within [0.05, 2].
