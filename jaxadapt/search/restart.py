@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxadapt import core, noise
 from jaxadapt.core import BlackBox, Info, Method, Problem, Scored, Stream, best_of, comparable
+from jaxadapt.engines.blend import blend
 from jaxadapt.engines.jaxpr.snapshot import Snapshot
 from jaxadapt.search import stopping, walls
 from jaxadapt.search.status import Status
@@ -158,7 +159,7 @@ class Job:
             responded=stop_state.responded | counted & info.responded,
         ).stop(jnp.asarray(info.diverged), Status.DIVERGED)
         run = run._replace(
-            state=optax.tree.where(stop_state.running, state, run.state),
+            state=blend(stop_state.running, state, run.state),
             stop_state=stop_state,
             spent=optax.tree.where(counted, spent, run.spent),
         )
