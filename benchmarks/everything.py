@@ -21,7 +21,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 import jaxadapt as ja
-from benchmarks import autodiff, latency, tasks, timing
+from benchmarks import autodiff, tasks, timing
 from benchmarks.restarts import CLIMBING
 from benchmarks.strategies import Evosax
 from jaxadapt.sklearn import AdaptClassifier, AdaptRegressor
@@ -254,14 +254,6 @@ def rows(size, repeats):
         yield name, peer, *times, f"{timing.figure(ours.warm / theirs.warm)}x"
 
 
-def import_row():
-    ours, theirs = (
-        latency.in_fresh_process("", f"import {names}") for names in ("jaxadapt", "jax, optax")
-    )
-    times = map(timing.duration, (ours, theirs))
-    return "`import jaxadapt`", "`import jax, optax`", *times, "", "", f"{ours / theirs:.2f}x"
-
-
 def main(argv=None):
     options = timing.options(__doc__, SIZES, argv)
     for name in options.sections:
@@ -270,8 +262,7 @@ def main(argv=None):
             f"{name.capitalize()}: {size.rows:,} patterns, {'-'.join(map(str, size.layers))}, "
             f"{size.steps} steps of {size.batch_size}; {size.restarts} restarts of weight search.\n"
         )
-        last = [import_row()] if name == "small" else []
-        timing.table(COLUMNS, itertools.chain(rows(size, 1 if options.quick else 3), last))
+        timing.table(COLUMNS, rows(size, 1 if options.quick else 3))
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ def solving(restarts, grid):
     """Each side gets just the budget with which 90% of its restarts solve parity."""
     task, key = tasks.parity(), jax.random.key(0)
     search = functools.partial(task.search, key, restarts=restarts, target=task.target)
-    steps = int(_enough(to_target(task, search(steps=BUDGET))))
+    steps = int(_enough(to_target(search(steps=BUDGET))))
 
     peer, keys = Evosax(task), jax.random.split(key, restarts)
     sample, tuned = keys[: max(restarts // 8, 32)], launches()[-1]
@@ -99,7 +99,7 @@ def mlrose(restarts, step_sizes):
     )
     yield timing.race(
         f"Time for each solution of parity, {restarts} restarts: mlrose-ky",
-        per_solution(ours.warm, np.isfinite(to_target(task, ours.result))),
+        per_solution(ours.warm, np.isfinite(to_target(ours.result))),
         theirs[best],
         f"`random_hill_climb`, step {best:g}",
     )

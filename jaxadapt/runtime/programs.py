@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxadapt.core import BlackBox, Method
 from jaxadapt.engines.choice import Engine, Workload
 from jaxadapt.engines.jaxpr import cache, snapshot
+from jaxadapt.engines.jaxpr.guards import guards_a_loop
 from jaxadapt.engines.jaxpr.interpreter import equations
 from jaxadapt.engines.jaxpr.primitives import LAPACK, LOOPS
 from jaxadapt.search.restart import End, Job, Run
@@ -77,18 +78,11 @@ def analyse(job: Job, method: Method) -> Analysis:
         peak_bytes=2 * size_in_bytes(run) + 3 * max(map(_largest_array, code)),
         calls_python=any(map(snapshot.callbacks, code)),
         calls_lapack=any(found & LAPACK for found in names),
-        guards_a_loop=any(map(_guards_a_loop, code)),
+        guards_a_loop=any(map(guards_a_loop, code)),
     )
     quick = not names[1] & LOOPS and not workload.calls_python
     first_cost = costs[0] if job.is_exact(method) else 0
     return Analysis(run, end, workload, first_cost, costs[0], quick, code)  # type: ignore[arg-type]
-
-
-def _guards_a_loop(program: Any) -> bool:
-    branches = (
-        b for e in equations(program) if e.primitive.name == "cond" for b in e.params["branches"]
-    )
-    return any(e.primitive.name == "while" for branch in branches for e in equations(branch))
 
 
 def _largest_array(program: Any) -> int:

@@ -40,7 +40,7 @@ class Course(NamedTuple):
     populous: Array
     """Whether the walk is a `population`."""
     swept: Array
-    """Whether the walk has had its jumps for converging."""
+    """Whether the walk has had its jumps for converging, and has gained nothing since."""
     mark: Array
     """The walk's loss when the window began."""
     idle: Array
@@ -92,10 +92,11 @@ def _judge(course: Course, walk: Walk, record: Array) -> tuple[Course, Verdict]:
     gain, gap, leads = -progress.rise, walk.loss - record, walk.loss <= record
     idle = jnp.where(progress.level, course.idle + 1, 0)
 
-    converged = progress.level & (walk.jumps.owed < 1)
+    descending = walk.jumps.owed < 1  # A window of jumps says nothing of the descent's pace.
+    converged = progress.level & descending
     sweeps = ~course.populous & converged & leads & ~course.swept
     old = walk.age >= jnp.where(course.resumed, course.wait, _youth(walk))
-    slow = old & (gain < _SLOW * abs(walk.loss))
+    slow = old & descending & (gain < _SLOW * abs(walk.loss))
     ends = ~course.populous & ~sweeps & (converged | slow | (_CATCH_UP * gain < gap))
     resumes = ends & ~leads & course.unfinished
     afresh = ends & ~resumes
@@ -107,7 +108,7 @@ def _judge(course: Course, walk: Walk, record: Array) -> tuple[Course, Verdict]:
         attempts=course.attempts + afresh.astype(jnp.int32),
         resumed=jnp.where(ends, resumes, course.resumed),
         populous=course.populous & ~settles | afresh & has_population(walk),
-        swept=sweeps | course.swept & ~ends,
+        swept=sweeps | course.swept & progress.level & ~ends,
         mark=jnp.where(ends | settles, descent.unscored(record), walk.loss),
         idle=jnp.where(ends, 0, idle),
     )
