@@ -39,11 +39,12 @@ class Searched:
             return results
 
         lead = x.ndim - self.ndim
+        mapped: Callable[..., Tree] = block
         for _ in range(lead if self.ndim else 0):
-            block = jax.vmap(Guarded(block))
+            mapped = jax.vmap(Guarded(mapped))
         try:
             return primitive.apply(
-                block, x, lead, trials=self.trials, step_size=self.step_size, check=not self.ndim
+                mapped, x, lead, trials=self.trials, step_size=self.step_size, check=not self.ndim
             )
         except UNTRACEABLE as error:
             raise TypeError(

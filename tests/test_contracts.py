@@ -12,6 +12,7 @@ from landscapes import ROWS, SIZE, SPHERE, STEPS, landscape
 import jaxadapt as ja
 from jaxadapt import Status
 from jaxadapt.engines import choice
+from jaxadapt.runtime import programs
 
 KEY = jax.random.key(0)
 ENGINES = ["vmap", "lanes", "fused-interpret"]
@@ -120,15 +121,23 @@ def test_minimize_is_the_scan_on_every_engine(name, noisy):
     assert_is_the_scan(minimize, ja.objective(**task), METHODS[name](0.1), ENGINES)
 
 
-def test_an_accelerators_scans_of_fixed_length_change_nothing(monkeypatch):
+OPTIONS = {
+    "exact": {"method": ja.weight_search(), "target": 0.02, "patience": 40, "engine": "lanes"},
+    "batches": {"batch_size": 1, "target": 0.02, "patience": 40, "validation": (X[:5], Y[:5])},
+}
+
+
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_an_accelerators_queue_of_scans_changes_nothing(options, monkeypatch):
     def run(key):
-        return ja.minimize(key, jnp.linalg.norm, jnp.ones(5), steps=77, target=0.3, restarts=4)
+        result = ja.fit(key, NET, X, Y, steps=170, restarts=4, **options)
+        return result.params, result.steps, result.status, result.history["loss"][:, :15]
 
     expected = run(KEY)
-    monkeypatch.setitem(choice._SCAN_LENGTH, "cpu", choice._SCAN_LENGTH["accelerator"])
+    assert len(set(expected[1].tolist())) > 1
+    monkeypatch.setattr(choice.Engine, "waits_for_host", True)
+    monkeypatch.setattr(programs, "compile_programs", programs.Queued)
     traced = jax.jit(run).trace(KEY)
-    assert "length=8" in str(traced.jaxpr)
-    found = traced.lower().compile()(KEY)
-    chex.assert_trees_all_close(
-        (found.params, found.steps), (expected.params, expected.steps), atol=1e-5
-    )
+    assert "length=16" in str(traced.jaxpr)
+    for found in run(KEY), traced.lower().compile()(KEY):
+        chex.assert_trees_all_close(found, expected, atol=1e-4)

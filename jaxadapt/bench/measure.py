@@ -39,7 +39,7 @@ class Measurement(NamedTuple):
 
 def _memory(plan: Plan, engine: Engine) -> int:
     """By the compiler's account: every block's state, and what each call in flight needs."""
-    chunk: Any = programs.compile_programs(plan.signature, engine).advance
+    chunk: Any = programs.compile_programs(plan.signature, engine).steps.compiled
     call, restarts = chunk.memory_analysis(), plan.options.restarts
     blocks = -(-restarts // engine.width)
     in_flight = min(blocks, engine.threads) * (

@@ -12,15 +12,13 @@ import jax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxadapt.engines import lanes
-from jaxadapt.engines.compiler import cpu_options
+from jaxadapt.engines.compiler import Compiling, cpu_options
 
 NAMES = ("auto", "vmap", "lanes", "fused", "fused-interpret")
 
 _MOST_FOR_LANES = 1000  # Parameters; beyond this, matrix products win.
 _LANES, _FEWEST_FOR_LANES = 64, 16  # Part-filled vectors are slower than one restart at a time.
 _TINY, _CACHE = 2**12, 2**20
-# A CPU is its own host, so a test costs it nothing, while each step past a record is wasted.
-_SCAN_LENGTH = {"cpu": 1, "accelerator": 8}
 _CGROUP_LIMITS = (
     Path("/sys/fs/cgroup/memory.max"),
     Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
@@ -68,13 +66,9 @@ class Engine:
         return 0 if self.name == "vmap" else -1
 
     @property
-    def scan_length(self) -> int:
-        """How many steps run between tests of whether to go on."""
-        return (
-            1
-            if self.is_fused
-            else _SCAN_LENGTH["cpu" if self.devices[0].platform == "cpu" else "accelerator"]
-        )
+    def waits_for_host(self) -> bool:
+        """Whether each test of a loop or a branch is a round trip to the host."""
+        return self.devices[0].platform != "cpu"
 
     def map(self, function: Callable, axis: int = 0) -> Callable:
         """``jax.vmap(function, axis, axis)`` for any function."""
@@ -96,7 +90,7 @@ class Engine:
             _mesh(self.devices), PartitionSpec("run") if split else PartitionSpec()
         )
 
-    def compile(self, function: Callable, shared: Any, block: Any) -> Callable:
+    def compile(self, function: Callable, shared: Any, block: Any, donate: bool) -> Compiling:
         """Compile ``function(shared, block) -> block`` for the devices.
 
         Compiling ahead of time lets other threads call it, whatever their JAX settings.
@@ -111,16 +105,13 @@ class Engine:
                 check_vma=False,
             )
         split = self.sharding(True)
-        return (
-            jax.jit(
-                function,
-                in_shardings=(self.sharding(False), split),
-                out_shardings=split,
-                compiler_options=self._options(),
-            )
-            .lower(shared, block)
-            .compile()
+        jitted = jax.jit(
+            function,
+            in_shardings=(self.sharding(False), split),
+            out_shardings=split,
+            donate_argnums=(1,) * donate,
         )
+        return Compiling(jitted.lower(shared, block), self._options())
 
     def _options(self) -> dict[str, Any] | None:
         if self.devices[0].platform != "cpu":
@@ -176,9 +167,11 @@ def _container_limit() -> float:
 
 def choose(name: str, workload: Workload, restarts: int, devices: list[Any]) -> Engine:
     """The engine called ``name``, with blocks that suit the work and fit in memory."""
-    if name == "auto":  # Never the fused kernel: it has not been run on a GPU.
+    on_cpu = devices[0].platform == "cpu"
+    if name == "auto":
+        # On a card, lanes launch more kernels than vmap, and the fused kernel has not been run.
         small = workload.elementwise and workload.parameters <= _MOST_FOR_LANES
-        name = "lanes" if small and not workload.calls_python else "vmap"
+        name = "lanes" if on_cpu and small and not workload.calls_python else "vmap"
     if name == "fused" and devices[0].platform != "gpu":
         raise ValueError(
             'engine="fused" needs an NVIDIA GPU (Hopper or later); use engine="auto", or '
@@ -186,7 +179,6 @@ def choose(name: str, workload: Workload, restarts: int, devices: list[Any]) -> 
         )
     # A user's Python code need not be safe to call from several threads.
     devices = devices[: 1 if workload.calls_python else restarts]
-    on_cpu = devices[0].platform == "cpu"
     fitting = max(1, int(min(memory(devices[0]) / 8 / workload.peak_bytes, 2**31)))
     threads = min(cores(), fitting) if on_cpu and len(devices) == 1 else 1
     threads = 1 if workload.calls_python or workload.calls_lapack else threads

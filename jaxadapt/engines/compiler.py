@@ -1,7 +1,9 @@
 """How programs are compiled: at full precision, and on a CPU with options that keep IEEE rules."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -9,6 +11,7 @@ import jax.numpy as jnp
 
 # The first removes optimisation barriers before fusion; the second cannot compile any left.
 _AGAINST_BARRIERS = ["cse_barrier_expander", "small-while-loop-hoisting"]
+_MOST_AT_ONCE = 8  # As many programs as a run has.
 
 
 def cpu_options(*, split_loops: bool) -> dict[str, Any]:
@@ -44,3 +47,24 @@ def own_settings() -> Iterator[None]:
     mesh = jax.set_mesh(None) if leaves_mesh else contextlib.nullcontext()
     with full_precision(), jax.disable_jit(False), mesh:
         yield
+
+
+class Compiling:
+    """A program that another thread compiles, while this one traces the next. A call waits."""
+
+    def __init__(self, lowered: jax.stages.Lowered, options: dict[str, Any] | None) -> None:
+        self._future = _compilers().submit(lowered.compile, options)
+
+    @property
+    def compiled(self) -> jax.stages.Compiled:
+        """The program, once it is ready."""
+        return self._future.result()
+
+    def __call__(self, *args: Any) -> Any:
+        """Run it."""
+        return self.compiled(*args)
+
+
+@functools.cache
+def _compilers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_MOST_AT_ONCE, "jaxadapt-compiler")

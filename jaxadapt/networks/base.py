@@ -202,9 +202,10 @@ def at_own_precision(compute: Callable[[], Tree], params: Tree, x: Any) -> Tree:
 
 @cache.jitted
 def _apply(net: Network, params: Tree, x: Array) -> Array:
-    def forward(one: Array) -> Array:
+    def of_one(one: Array) -> Array:
         return net.forward(params, Pattern(one), Tap())
 
+    forward: Callable[..., Array] = of_one
     for _ in range(x.ndim - net.ndim):
         forward = jax.vmap(Guarded(forward))
     return forward(x)

@@ -19,7 +19,7 @@ from jaxadapt.methods.reachability import Unreachable
 from jaxadapt.runtime import eager, traced
 from jaxadapt.runtime.options import Options, check_method, snapshot_metrics
 from jaxadapt.runtime.plan import Plan
-from jaxadapt.runtime.programs import Analysis, Signature
+from jaxadapt.runtime.signatures import Analysis, Signature
 from jaxadapt.search import history
 from jaxadapt.search.restart import End, Job
 from jaxadapt.search.result import Result

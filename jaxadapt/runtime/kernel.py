@@ -11,8 +11,8 @@ import numpy as np
 from jaxadapt.core import Method
 from jaxadapt.engines import choice
 from jaxadapt.engines.choice import Engine
-from jaxadapt.runtime.programs import Signature
 from jaxadapt.runtime.runner import Runner
+from jaxadapt.runtime.signatures import Signature
 from jaxadapt.search.restart import Job
 
 _STEPS = 16  # Enough to mirror a trial and to follow each average.

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxadapt.core import Method
 from jaxadapt.runtime.options import Options
-from jaxadapt.runtime.programs import Signature
+from jaxadapt.runtime.signatures import Signature
 from jaxadapt.search.restart import Job
 from jaxadapt.trees import Partition, is_traced
 

@@ -1,179 +1,174 @@
 """From a job for one restart to compiled programs for blocks of them, and their cache."""
 
-import dataclasses
+import abc
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxadapt.core import BlackBox, Method
-from jaxadapt.engines.choice import Engine, Workload
-from jaxadapt.engines.jaxpr import cache, snapshot
-from jaxadapt.engines.jaxpr.guards import guards_a_loop
-from jaxadapt.engines.jaxpr.interpreter import equations
-from jaxadapt.engines.jaxpr.primitives import LAPACK, LOOPS
-from jaxadapt.search.restart import End, Job, Run
-from jaxadapt.trees import Tree, is_traced, shapes, size_in_bytes
+from jaxadapt.engines.choice import Engine
+from jaxadapt.engines.compiler import Compiling
+from jaxadapt.runtime import chunks
+from jaxadapt.runtime.chunks import SCAN_LENGTH, Chunk
+from jaxadapt.runtime.signatures import TIME, Signature
+from jaxadapt.search.restart import Job, Run
+from jaxadapt.trees import Tree, size_in_bytes
 
 _MOST_SLOTS, _SLOTS_BYTES = 32, 2**20  # Each call fills all its slots, so they must stay small.
 _MOST_CACHED_BYTES = 2**24  # Of the arrays that users' code closes over, which a program keeps.
-_TIME = jax.ShapeDtypeStruct((), np.int32)
+
+Advanced = tuple[list, dict[str, np.ndarray], Array]
+"""A block's state, its records shaped (times, restarts, ...), and which restarts are running."""
 
 
-class Analysis(NamedTuple):
-    """What tracing one restart reveals."""
+class Programs(abc.ABC):
+    """Compiled functions of the job's leaves and one block, as flat lists, which keeps calls cheap.
 
-    run: Run
-    end: End
-    workload: Workload
-    first_cost: int
-    step_cost: int | None
-    """Evaluations in a step, or ``None`` if that varies."""
-    quick: bool
-    """Whether the sizes of its arrays bound the time of a step."""
-    code: tuple[Any, ...]
-    """The jaxprs of the start, a step and the finish."""
+    A subclass says how a block advances. All its programs compile at once, the longest first.
+    """
 
-    @property
-    def callbacks(self) -> tuple[Any, ...]:
-        """The Python functions that it calls."""
-        return tuple(call for program in self.code for call in snapshot.callbacks(program))
+    steps: Compiling
+    """The program in which nearly all the time goes."""
 
-    def slots(self, width: int) -> int:
-        """How many records one call on so many restarts can take."""
-        return max(1, min(_SLOTS_BYTES // (width * size_in_bytes(self.end.record)), _MOST_SLOTS))
+    def __init__(self, signature: Signature, engine: Engine) -> None:
+        self._signature, self._engine, analysis = signature, engine, signature.analysis
+        self._analysis = analysis
+        room = _SLOTS_BYTES // (engine.width * size_in_bytes(analysis.end.record))
+        self.slots = max(1, min(room, _MOST_SLOTS))
+        self._compile_steps()
 
-    @property
-    def digest(self) -> str:
-        """What the restart computes, with any array that users' code closes over."""
-        return snapshot.digest([snapshot.describe(program) for program in self.code])
+        def start(job: Job, _: None, block: tuple) -> tuple[list, Array]:
+            runs, faults = engine.map(functools.partial(analysis.start, job))(*block)
+            return jax.tree.leaves(runs), faults
 
+        def finish(job: Job, _: None, runs: Run) -> list:
+            return jax.tree.leaves(engine.map(functools.partial(analysis.finish, job))(runs))
 
-def analyse(job: Job, method: Method) -> Analysis:
-    """Trace one restart, from shapes. An unsuitable network or method is refused here."""
-    costs = []
+        self.start = self._compile(start, block=(TIME, signature.method))
+        self.finish = self._compile(finish)
 
-    def step(job: Job, run: Run, time: Array) -> Run:
-        run, info = job.step(run, time)
-        if not method.varying_cost and not isinstance(info.evaluations, int):
-            raise TypeError(
-                "Info.evaluations must be a Python integer, unless varying_cost is true"
+    @functools.cached_property
+    def parts(self) -> Compiling:
+        """The current parameters, which only a checkpoint needs."""
+        return self._compile(
+            lambda job, _, runs: jax.tree.leaves(self._engine.map(job.parts)(runs))
+        )
+
+    def _compile(
+        self, function: Callable, times: Any = None, block: Tree = None, updates: bool = False
+    ) -> Compiling:
+        """``function(job, times, block)``, to be called with ``[*job, times]`` and ``block``, flat.
+
+        The block is one of runs by default. If the function ``updates`` it, it is donated.
+        """
+        job_leaves, job = jax.tree.flatten(self._signature.job)
+        leaves, structure = jax.tree.flatten(self._analysis.run if block is None else block)
+
+        def flat(shared: list, leaves: list) -> Tree:
+            shared, when = (shared, None) if times is None else (shared[:-1], shared[-1])
+            return function(
+                jax.tree.unflatten(job, shared), when, jax.tree.unflatten(structure, leaves)
             )
-        costs.append(None if method.varying_cost else info.evaluations)
-        return run
 
-    starting, (run, _) = snapshot.trace(Job.start, job, _TIME, method)
-    stepping, _ = snapshot.trace(step, job, run, _TIME)
-    finishing, end = snapshot.trace(Job.finish, job, run)
-    code = starting, stepping, finishing
-    names = [{e.primitive.name for e in equations(program)} for program in code]
-    workload = Workload(
-        parameters=sum(leaf.size for leaf in jax.tree.leaves(run.method.answer(run.state))),
-        elementwise=isinstance(method, BlackBox),
-        step_bytes=size_in_bytes(run) + _largest_array(stepping),
-        peak_bytes=2 * size_in_bytes(run) + 3 * max(map(_largest_array, code)),
-        calls_python=any(map(snapshot.callbacks, code)),
-        calls_lapack=any(found & LAPACK for found in names),
-        guards_a_loop=any(map(guards_a_loop, code)),
-    )
-    quick = not names[1] & LOOPS and not workload.calls_python
-    first_cost = costs[0] if job.is_exact(method) else 0
-    return Analysis(run, end, workload, first_cost, costs[0], quick, code)  # type: ignore[arg-type]
+        flat.__name__ = function.__name__
+        wide = [jax.ShapeDtypeStruct((self._engine.width, *x.shape), x.dtype) for x in leaves]
+        return self._engine.compile(flat, job_leaves + jax.tree.leaves(times), wide, updates)
+
+    @abc.abstractmethod
+    def _compile_steps(self) -> None: ...
+
+    @abc.abstractmethod
+    def advance(self, job: Job, shared: list, chunk: Chunk, state: list) -> Advanced:
+        """Take a block through a chunk. ``shared`` is the job's leaves, on the devices."""
 
 
-def _largest_array(program: Any) -> int:
-    results = (var.aval for equation in equations(program) for var in equation.outvars)
-    return max(4 * getattr(aval, "size", 0) for aval in results)
+class Looped(Programs):
+    """For a CPU: a chunk is one call."""
+
+    def _compile_steps(self) -> None:
+        def advance(job: Job, times: Array, runs: Run) -> tuple[list, dict, Array]:
+            step = functools.partial(self._analysis.step, job)
+            chunk = Chunk(times[0], times[1], times[2], times[3:])
+            runs, records = chunks.run_chunk(self._engine, job, step, chunk, runs)
+            return jax.tree.leaves(runs), records, runs.stop_state.running
+
+        times = jax.ShapeDtypeStruct((3 + self.slots,), np.int32)
+        self.steps = self._compile(advance, times, updates=True)
+
+    def advance(self, job: Job, shared: list, chunk: Chunk, state: list) -> Advanced:
+        """One call, which fills all the slots."""
+        times = np.zeros(3 + self.slots, np.int32)
+        times[: 3 + chunk.length] = *chunk[:3], *chunk.stops
+        state, slots, running = self.steps([*shared, times], state)
+        taken = {n: np.asarray(x)[:, : chunk.recorded].swapaxes(0, 1) for n, x in slots.items()}
+        return state, taken, running
 
 
-@dataclasses.dataclass(frozen=True)
-class Signature:
-    """The structure of a job. Two that are equal can share compiled code."""
+class Queued(Programs):
+    """For an accelerator: a chunk is a queue of calls, and the host waits only at its end."""
 
-    identity: Any
-    job: Job = dataclasses.field(compare=False)
-    method: Method = dataclasses.field(compare=False)
-    known: Analysis | None = dataclasses.field(compare=False)
-    programs: dict = dataclasses.field(compare=False, default_factory=dict)
-    """For each engine, if they are too large for the cache."""
+    def _compile_steps(self) -> None:
+        engine, times = self._engine, jax.ShapeDtypeStruct((2,), np.int32)
 
-    @classmethod
-    def of(cls, job: Job, method: Method) -> "Signature":
-        """Our own code is known by its structure; users' code by what it computes now."""
-        job = shapes(job)
-        method = jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x.dtype), method)
-        leaves, structure = jax.tree.flatten((job, method))
-        settings = cache.configuration()
-        if not cache.holds_user_code((job.task, method)):
-            return cls((structure, tuple(leaves), settings), job, method, None)
-        found = analyse(job, method)
-        if is_traced([program.consts for program in found.code]):
-            return cls(None, job, method, found)
-        text = snapshot.digest(structure)
-        return cls(
-            (text, found.digest, found.callbacks, tuple(leaves), settings), job, method, found
-        )
+        def stepping(length: int | None) -> Compiling:
+            def steps(job: Job, times: Array, runs: Run) -> tuple[list, Array]:
+                step = functools.partial(self._analysis.step, job)
+                if length is None:
+                    loop = functools.partial(chunks.run_steps, step, engine, times[0], times[1])
+                else:
+                    loop = functools.partial(chunks.scan_steps, step, length, times[0])
+                runs = chunks.along(engine.map_loop(loop), engine.axis)(runs)
+                return jax.tree.leaves(runs), runs.stop_state.running
 
-    @property
-    def analysis(self) -> Analysis:
-        """The analysis of this job."""
-        return self.known or _cached_analysis(self)
+            return self._compile(steps, times, updates=True)
 
+        def reviewing(index: int) -> Compiling:
+            def review(job: Job, _: None, runs: Run) -> tuple[list, Array]:
+                runs = engine.map(job.reviews(runs.method)[index].apply)(runs)
+                return jax.tree.leaves(runs), runs.stop_state.running
 
-@functools.lru_cache(maxsize=64)
-def _cached_analysis(signature: Signature) -> Analysis:
-    return analyse(signature.job, signature.method)
+            return self._compile(review, updates=True)
 
+        def observe(job: Job, _: None, runs: Run) -> dict[str, Array]:
+            return engine.map(job.observe)(runs)
 
-class Chunk(NamedTuple):
-    """A stretch of time: from ``start`` through ``stops[:length]``, with a record at the first
-    ``recorded`` of those."""
+        # The fused kernel holds its loop, so the length of that need not be known.
+        self.steps = stepping(None if engine.is_fused else SCAN_LENGTH)
+        self._single = self.steps if engine.is_fused else stepping(1)
+        count = len(self._signature.job.reviews(self._signature.method))
+        self._reviews = [reviewing(index) for index in range(count)]
+        self._observe = self._compile(observe)
 
-    start: Array
-    length: Array
-    recorded: Array
-    stops: Array
+    def _calls(self, start: int, stop: int) -> list[tuple[Compiling, int]]:
+        """The programs that make these steps, each with its first."""
+        if self._engine.is_fused:
+            return [(self.steps, start)]
+        rest = stop - (stop - start) % SCAN_LENGTH
+        scans = [(self.steps, first) for first in range(start, rest, SCAN_LENGTH)]
+        return scans + [(self._single, first) for first in range(rest, stop)]
 
-
-def run_chunk(engine: Engine, job: Job, chunk: Chunk, runs: Run) -> tuple[Run, dict[str, Array]]:
-    """Take a block through a chunk. Gives the records too, shaped (restarts, slots, ...)."""
-    runs = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, engine.axis), runs)
-    observe = engine.map(job.observe, engine.axis)
-
-    def segment(carry: tuple) -> tuple:
-        slot, start, runs, records = carry
-        stop = chunk.stops[slot]
-        runs = engine.map_loop(lambda run: job.run_steps(run, start, stop, engine.scan_length))(
-            runs
-        )
-        record = lax.cond(slot < chunk.recorded, observe, lambda _: empty, runs)
-        records = jax.tree.map(lambda all_, one: all_.at[slot].set(one), records, record)
-        return slot + 1, stop, runs, records
-
-    def unfinished(carry: tuple) -> Array:
-        return (carry[0] < chunk.length) & carry[2].stop_state.running.any()
-
-    empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(observe, runs))
-    records = jax.tree.map(lambda x: jnp.zeros((len(chunk.stops), *x.shape), x.dtype), empty)
-    _, _, runs, records = lax.while_loop(unfinished, segment, (0, chunk.start, runs, records))
-    return (
-        jax.tree.map(lambda leaf: jnp.moveaxis(leaf, engine.axis, 0), runs),
-        jax.tree.map(lambda leaf: jnp.moveaxis(leaf, engine.axis or 1, 0), records),
-    )
-
-
-class Programs(NamedTuple):
-    """Compiled functions of the job's leaves and one block."""
-
-    start: Callable[[list, tuple[Any, Tree]], tuple[list, Array]]
-    advance: Callable[[tuple[list, Any], list], tuple[list, dict[str, Array], Array]]
-    finish: Callable[[list, list], list]
-    parts: Callable[[], Callable[[list, list], list]]
-    """Compiles, when first asked, the program that gives the current parameters."""
+    def advance(self, job: Job, shared: list, chunk: Chunk, state: list) -> Advanced:
+        """Only the records that are due are computed, and only they leave the device."""
+        periods = [int(review.period) for review in job.reviews(self._signature.method)]
+        start, records, running = int(chunk.start), [], None
+        for slot, end in enumerate(map(int, chunk.stops)):
+            for first, stop in chunks.segments(start, end, periods):
+                for program, time in self._calls(first, stop):
+                    state, running = program([*shared, np.array([time, stop], np.int32)], state)
+                for period, review in zip(periods, self._reviews, strict=True):
+                    if stop % period == 0:
+                        state, running = review(shared, state)
+            start = end
+            records += [self._observe(shared, state)] if slot < chunk.recorded else []
+        if running is None:
+            running = jax.tree.unflatten(jax.tree.structure(self._analysis.run), state)
+            running = running.stop_state.running
+        records = jax.device_get(records)
+        taken = jax.tree.map(lambda *each: np.stack(each), *records) if records else {}
+        return state, taken, running
 
 
 def programs_for(signature: Signature, engine: Engine) -> Programs:
@@ -188,42 +183,5 @@ def programs_for(signature: Signature, engine: Engine) -> Programs:
 
 @functools.lru_cache(maxsize=32)
 def compile_programs(signature: Signature, engine: Engine) -> Programs:
-    """Compile for a block. Arguments are flat lists, which keeps each call cheap."""
-    job_leaves, job = jax.tree.flatten(signature.job)
-    settings, method = jax.tree.flatten(signature.method)
-    run_leaves, run = jax.tree.flatten(signature.analysis.run)
-
-    def start(leaves: list, block: tuple[Array, list]) -> tuple[list, Array]:
-        runs, faults = engine.map(jax.tree.unflatten(job, leaves).start)(
-            block[0], jax.tree.unflatten(method, block[1])
-        )
-        return jax.tree.leaves(runs), faults
-
-    def advance_block(shared: tuple[list, Array], block: list) -> tuple[list, dict, Array]:
-        leaves, times = shared
-        chunk = Chunk(times[0], times[1], times[2], times[3:])
-        runs, records = run_chunk(
-            engine, jax.tree.unflatten(job, leaves), chunk, jax.tree.unflatten(run, block)
-        )
-        return jax.tree.leaves(runs), records, runs.stop_state.running
-
-    def finish(leaves: list, block: list) -> list:
-        return jax.tree.leaves(
-            engine.map(jax.tree.unflatten(job, leaves).finish)(jax.tree.unflatten(run, block))
-        )
-
-    def parts(leaves: list, block: list) -> list:
-        return jax.tree.leaves(
-            engine.map(jax.tree.unflatten(job, leaves)._parts)(jax.tree.unflatten(run, block))
-        )
-
-    def wide(tree: Tree) -> Tree:
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((engine.width, *x.shape), x.dtype), tree)
-
-    times = jax.ShapeDtypeStruct((3 + signature.analysis.slots(engine.width),), np.int32)
-    return Programs(
-        engine.compile(start, job_leaves, wide((_TIME, settings))),
-        engine.compile(advance_block, (job_leaves, times), wide(run_leaves)),
-        engine.compile(finish, job_leaves, wide(run_leaves)),
-        functools.cache(lambda: engine.compile(parts, job_leaves, wide(run_leaves))),
-    )
+    """Compile for a block."""
+    return (Queued if engine.waits_for_host else Looped)(signature, engine)

@@ -16,7 +16,9 @@ from jaxadapt.engines import blocks
 from jaxadapt.engines.blocks import Block
 from jaxadapt.engines.choice import Engine
 from jaxadapt.runtime.checkpoints import Checkpoint, Saved
-from jaxadapt.runtime.programs import Signature, programs_for
+from jaxadapt.runtime.chunks import Chunk
+from jaxadapt.runtime.programs import programs_for
+from jaxadapt.runtime.signatures import Signature
 from jaxadapt.search.restart import End, Job
 from jaxadapt.search.status import RUNNING, Status
 
@@ -33,10 +35,9 @@ class Runner:
     def __init__(
         self, job: Job, signature: Signature, engine: Engine, count: int, times: np.ndarray
     ) -> None:
-        self.engine, self.count, self.times = engine, count, times
+        self.job, self.engine, self.count, self.times = job, engine, count, times
         self.analysis = signature.analysis
         self.programs = programs_for(signature, engine)
-        self.slots = self.analysis.slots(engine.width)
         self.shared = jax.device_put(jax.tree.leaves(job), engine.sharding(False))
         self.partition = job.task.partition.without_objects()
         self.may_stop = job.target is not None or job.patience is not None
@@ -55,7 +56,7 @@ class Runner:
 
         def start(index: int) -> tuple[Block, Any]:
             chosen = rows[index]
-            inputs = seeds[chosen], [setting[chosen] for setting in settings]
+            inputs = [values[chosen] for values in (seeds, *settings)]
             state, faults = self.programs.start(self.shared, inputs)
             return Block(rows[index], state, rows[index] >= 0), np.asarray(faults).any(0)
 
@@ -95,9 +96,9 @@ class Runner:
         state = blocks.gather(((block.rows, block.state) for block in self.blocks), self.count)
         before = np.searchsorted(self.times, self.step)
         records = {name: array[:before, :-1] for name, array in self.records.items()}
-        program = self.programs.parts()
         leaves = blocks.gather(
-            ((b.rows, program(self.shared, b.state)) for b in self.blocks), self.count
+            ((b.rows, self.programs.parts(self.shared, b.state)) for b in self.blocks),
+            self.count,
         )
         params = self.partition.merge(
             *jax.tree.unflatten(jax.tree.structure(self.analysis.end.parts), leaves)
@@ -127,18 +128,16 @@ class Runner:
                 length = min(length, max(64, self.step // 2))
 
     def _run_chunk(self, busy: list[int], stop: int) -> None:
-        due = self.times[self.recorded : self.recorded + self.slots]
+        due = self.times[self.recorded : self.recorded + self.programs.slots]
         due = due[due <= stop]
-        stops = due if len(due) == self.slots else np.append(due, np.int32(stop))
-        chunk = np.zeros(3 + self.slots, np.int32)
-        chunk[: 3 + len(stops)] = self.step, len(stops), len(due), *stops
+        stops = due if len(due) == self.programs.slots else np.append(due, np.int32(stop))
+        chunk = Chunk(self.step, len(stops), len(due), stops)
 
         def run_block(index: int) -> None:
             block = self.blocks[index]
-            state, records, running = self.programs.advance((self.shared, chunk), block.state)
-            for name, values in records.items() if len(due) else ():
-                taken = np.asarray(values)[:, : len(due)].swapaxes(0, 1)
-                self.records[name][self.recorded : self.recorded + len(due), block.rows] = taken
+            state, taken, running = self.programs.advance(self.job, self.shared, chunk, block.state)
+            for name, values in taken.items():
+                self.records[name][self.recorded : self.recorded + len(due), block.rows] = values
             self.blocks[index] = Block(block.rows, state, np.asarray(running) & (block.rows >= 0))
 
         blocks.in_threads(self.engine, run_block, busy)

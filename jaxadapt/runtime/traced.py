@@ -1,5 +1,6 @@
 """A run under a caller's ``jit`` or ``vmap``: one pure loop for each block of restarts."""
 
+import functools
 from typing import NoReturn
 
 import jax
@@ -8,9 +9,9 @@ from jax import Array, lax
 
 from jaxadapt.core import Method
 from jaxadapt.engines import blocks, choice
-from jaxadapt.runtime import kernel, programs
+from jaxadapt.runtime import chunks, kernel
+from jaxadapt.runtime.chunks import Chunk
 from jaxadapt.runtime.plan import Plan
-from jaxadapt.runtime.programs import Chunk
 from jaxadapt.search.restart import End
 from jaxadapt.trees import Tree
 
@@ -20,19 +21,18 @@ def run(plan: Plan) -> tuple[End, dict]:
     job, method, signature, seeds, _, times, options, _ = plan
     if options.checkpoint is not None:
         raise ValueError("checkpoint cannot be written under jit or vmap; call from plain Python")
-    count = len(seeds)
-    engine = choice.choose(
-        options.engine, signature.analysis.workload, count, choice.local_devices()[:1]
-    )
+    count, analysis = len(seeds), signature.analysis
+    engine = choice.choose(options.engine, analysis.workload, count, choice.local_devices()[:1])
     job, method = not_differentiable((job, method))
+    step = functools.partial(analysis.step, job)
     stops = jnp.append(times, job.horizon)
     chunk = Chunk(jnp.int32(0), jnp.int32(len(stops)), jnp.int32(len(times)), stops)
 
     def whole(block: tuple[Array, Method]) -> tuple[End, dict]:
-        runs, _ = engine.map(job.start)(*block)
+        runs, _ = engine.map(functools.partial(analysis.start, job))(*block)
         with kernel.explained():
-            runs, records = programs.run_chunk(engine, job, chunk, runs)
-        return engine.map(job.finish)(runs), records
+            runs, records = chunks.run_chunk(engine, job, step, chunk, runs)
+        return engine.map(functools.partial(analysis.finish, job))(runs), records
 
     rows = blocks.padded_rows(count, engine.block)
     inputs = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count,))[rows], (seeds, method))

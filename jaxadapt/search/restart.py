@@ -1,23 +1,25 @@
 """One restart: `core.scan` in pieces, with stopping rules and records. Engines map it over many."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array, lax
+from jax import Array
 
 from jaxadapt import core, noise
 from jaxadapt.core import BlackBox, Info, Method, Problem, Scored, Stream, best_of, comparable
+from jaxadapt.engines import branches
 from jaxadapt.engines.blend import blend
 from jaxadapt.engines.jaxpr.snapshot import Snapshot
 from jaxadapt.search import stopping, walls
 from jaxadapt.search.status import Status
 from jaxadapt.search.stopping import Count, StopState
 from jaxadapt.tasks.base import ScoredTask
-from jaxadapt.trees import Parts, Tree, pytree, static
+from jaxadapt.trees import Parts, Tree, is_traced, pytree, static
 
 _LONGEST_WAIT = 8  # Scoring periods after which the target is checked whatever the batch says.
 
@@ -39,12 +41,24 @@ class Run(NamedTuple):
     state: Any
     stop_state: StopState
     kept: Kept | None
-    checked_at: Array | None
-    """When the target was last checked on all the data."""
+    check_at: Array | None
+    """The step from which the target is due to be checked on all the data."""
     spent: Count | None
     """Evaluations, if they do not follow from the number of steps."""
     last_loss: Array | None
     """The last step's loss, if the job is ``metered``."""
+
+
+class Review(NamedTuple):
+    """A stopping rule that is applied whenever the number of steps is a multiple of its period."""
+
+    period: Any
+    apply: Callable[[Run], Run]
+
+    @property
+    def is_at_every_step(self) -> bool:
+        """Whether the period is one, whatever the options' values."""
+        return isinstance(self.period, int) and self.period == 1
 
 
 class End(NamedTuple):
@@ -112,7 +126,8 @@ class Job:
         """One key for all restarts, so that luck does not pick the winner."""
         return noise.derive(noise.wrap(self.key), np.uint32(2**32 - 1))
 
-    def _parts(self, run: Run) -> Parts:
+    def parts(self, run: Run) -> Parts:
+        """The parameters if the restart ends now."""
         return self.task.parts(run.context, run.method.answer(run.state))
 
     def start(self, seed: Array, method: Method) -> tuple[Run, Array]:
@@ -135,11 +150,14 @@ class Job:
             state,
             stopping.begin(unknown, allowed is not True).stop(invalid, Status.INVALID),
             None if self.task.validation_period is None else Kept(method.answer(state), unknown),
-            None if exact or self.target is None else time - _LONGEST_WAIT * self.task.score_period,
+            None if exact or self.target is None else time,
             Count(time, time) if method.varying_cost else None,
             unknown if self.metered else None,
         )
-        return self._supervise(run, best_of(state).loss if exact else unknown, time), faults
+        run = self._supervise(run, best_of(state).loss if exact else unknown)
+        for review in self.reviews(method):
+            run = review.apply(run)
+        return run, faults
 
     def step(self, run: Run, time: Array) -> tuple[Run, Info]:
         """One step of the method, unless the restart has stopped."""
@@ -168,75 +186,59 @@ class Job:
             run = run._replace(
                 last_loss=jnp.where(counted, loss.astype(run.last_loss.dtype), run.last_loss)
             )
-        return self._supervise(run, loss, time + 1), info
+        return self._supervise(run, loss), info
 
-    def run_steps(self, run: Run, start: Array, stop: Array, length: int) -> Run:
-        """The steps from ``start`` to ``stop``, in scans of a fixed ``length``.
+    def _rules(self, method: Method) -> list[Review]:
+        """The stopping rules that need a score beyond the step's own loss."""
+        rules, exact, period = [], self.is_exact(method), self.task.validation_period
+        if self.target is not None and not exact:
+            rules.append(Review(self.task.score_period, self._confirm_target))
+        if period is not None or (self.patience is not None and not exact):
+            every: Any = self.task.score_period if period is None else period
+            if every > 1 and self.patience is not None:
+                every = _shorter(every, self.patience)
+            rules.append(Review(every, lambda run: self._monitor(run, self._monitored(run))))
+        return rules
 
-        An accelerator waits for the host to test a loop of unknown length, but runs a scan alone.
-        The last scan may pass ``stop``, and those steps are dropped.
-        """
-        if length == 1:
-            return lax.fori_loop(start, stop, lambda time, run: self.step(run, time)[0], run)
+    def reviews(self, method: Method) -> list[Review]:
+        """The rules that `step` leaves to its caller, because most steps skip them."""
+        return [rule for rule in self._rules(method) if not rule.is_at_every_step]
 
-        def step(run: Run, time: Array) -> tuple[Run, None]:
-            return optax.tree.where(time < stop, self.step(run, time)[0], run), None
-
-        def scan(index: Array, run: Run) -> Run:
-            return lax.scan(step, run, start + index * length + jnp.arange(length, dtype=np.int32))[
-                0
-            ]
-
-        return lax.fori_loop(np.int32(0), (stop - start + length - 1) // length, scan, run)
-
-    def _supervise(self, run: Run, loss: Array, steps: Array) -> Run:
-        """Apply the stopping rules. They go by the step number, never by when a record is taken."""
-        exact, period = self.is_exact(run.method), self.task.validation_period
-        if self.target is not None and exact:
-            run = run._replace(
-                stop_state=run.stop_state.stop(self._meets_target(loss), Status.TARGET)
-            )
+    def _supervise(self, run: Run, loss: Array) -> Run:
+        """The rules for every step. All go by the step number, never by when a record is taken."""
+        exact = self.is_exact(run.method)
+        if run.check_at is not None:
+            soon = jnp.where(self._meets_target(loss), run.stop_state.steps, run.check_at)
+            run = run._replace(check_at=soon)
         elif self.target is not None:
-            run = self._confirm_target(run, loss, steps)
-        if period is None and exact:
-            return self._monitor(run, loss)
-        if period is None and self.patience is None:
-            return run
-        every: Any = self.task.score_period if period is None else period
-        every = every if self.patience is None else jnp.minimum(every, self.patience)
-        return lax.cond(
-            steps % every == 0,
-            lambda run: self._monitor(run, self._monitored(run)),
-            lambda r: r,
-            run,
-        )
+            met = self._meets_target(loss)
+            run = run._replace(stop_state=run.stop_state.stop(met, Status.TARGET))
+        for rule in self._rules(run.method):
+            run = rule.apply(run) if rule.is_at_every_step else run
+        return self._monitor(run, loss) if exact and run.kept is None else run
 
     def _meets_target(self, loss: Array) -> Array:
         return loss <= jnp.asarray(self.target).astype(loss.dtype)
 
-    def _confirm_target(self, run: Run, estimate: Array, steps: Array) -> Run:
-        """Score all the data when a batch looks good enough, at a bounded share of the cost."""
-        assert run.checked_at is not None
-        period, wait = self.task.score_period, steps - run.checked_at
-        hopeful = self._meets_target(estimate) | (wait >= _LONGEST_WAIT * period) | (period == 1)
-        due = run.stop_state.running & hopeful & (wait >= period)
+    def _confirm_target(self, run: Run) -> Run:
+        """Score all the data if a batch has looked good enough, or after a long wait."""
+        assert run.check_at is not None
+        period, steps = self.task.score_period, run.stop_state.steps
+        due = run.stop_state.running & ((steps >= run.check_at) | (period == 1))
 
-        def confirm(_: tuple[Array, Array]) -> tuple[Array, Array]:
+        def confirm() -> Array:
             key = noise.derive(self._key(run.seed, Stream.CONFIRM), steps)
-            loss = self.task.cautious_score(self._parts(run), key)
-            return jnp.bool(False), self._meets_target(loss)
+            return self._meets_target(self.task.cautious_score(self.parts(run), key))
 
-        # Mapped over restarts, a cond would always run; this loop runs only if one of them is due.
-        _, met = lax.while_loop(lambda carry: carry[0], confirm, (due, jnp.bool(False)))
         return run._replace(
-            stop_state=run.stop_state.stop(met, Status.TARGET),
-            checked_at=jnp.where(due, steps, run.checked_at),
+            stop_state=run.stop_state.stop(branches.both(due, confirm), Status.TARGET),
+            check_at=jnp.where(due, steps + _LONGEST_WAIT * period, run.check_at),
         )
 
     def _monitored(self, run: Run) -> Array:
         """The loss whose progress ``patience`` follows."""
         judge = self.task.score if run.kept is None else self.task.validate
-        return comparable(judge(self._parts(run), self._shared_key()))  # type: ignore[arg-type]
+        return comparable(judge(self.parts(run), self._shared_key()))  # type: ignore[arg-type]
 
     def _monitor(self, run: Run, loss: Array) -> Run:
         stop_state, kept = run.stop_state.note(loss), run.kept
@@ -262,11 +264,11 @@ class Job:
         return {
             "loss": loss,
             **held_out,
-            **{n: f(self._parts(run)) for n, f in self.metrics.items()},
+            **{n: f(self.parts(run)) for n, f in self.metrics.items()},
         }
 
     def _measured(self, run: Run) -> dict[str, Array]:
-        parts, key = self._parts(run), self._key(run.seed, Stream.ESTIMATE)
+        parts, key = self.parts(run), self._key(run.seed, Stream.ESTIMATE)
         loss = (
             best_of(run.state).loss if self.is_exact(run.method) else self.task.estimate(parts, key)
         )
@@ -293,7 +295,7 @@ class Job:
         """Choose the restart's parameters, and score them."""
         stop_state, exact = run.stop_state, self.is_exact(run.method)
         start, origin, _, _ = self.task.start(self._key(run.seed, Stream.START), run.seed)
-        parts = self._parts(run)
+        parts = self.parts(run)
         if exact:
             point, loss = self._best(run, origin)
             parts = self.task.parts(run.context, point)
@@ -309,7 +311,7 @@ class Job:
             record = (
                 self._measured(run)
                 if run.last_loss is None
-                else self._record(run, self._parts(run), run.last_loss)
+                else self._record(run, self.parts(run), run.last_loss)
             )
             met = stop_state.status == np.int32(Status.TARGET)
             latest = met | (record["validation_loss"] < run.kept.loss)
@@ -327,3 +329,10 @@ class Job:
         return End(
             parts, loss, ranking, stop_state.label(loss, exact), stop_state.steps, run.spent, record
         )
+
+
+def _shorter(period: int, patience: Any) -> Any:
+    """Their minimum. The shapes of a job stand for any patience."""
+    if isinstance(patience, jax.ShapeDtypeStruct):
+        return patience
+    return (jnp if is_traced(patience) else np).minimum(np.int32(period), patience)

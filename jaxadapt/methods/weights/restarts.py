@@ -11,9 +11,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 
 from jaxadapt.core import Scored
+from jaxadapt.engines import branches
 from jaxadapt.methods.weights import descent, jumps, scores
 from jaxadapt.methods.weights.covariance import Full
 from jaxadapt.methods.weights.descent import Walk
@@ -84,7 +85,7 @@ def review(
     """Judge the walk, if a window ends with the ``width`` trials that began at ``time``."""
     due = (time + width) % max(_window(walk), _FEWEST_ROUNDS * width) < width
     goes_on = Verdict(*(jnp.zeros((), bool),) * 4)
-    return lax.cond(due, lambda: _judge(course, walk, record.loss), lambda: (course, goes_on))
+    return branches.when(due, lambda: _judge(course, walk, record.loss), (course, goes_on))
 
 
 def _judge(course: Course, walk: Walk, record: Array) -> tuple[Course, Verdict]:
