@@ -346,6 +346,10 @@ class Task(abc.ABC):
         shared = stream(key, Stream.PROBLEM)
         return point, lambda time: self.problem(start.context, shared, jnp.int32(time), horizon)
 
+    def leaves(self, parts: Parts) -> Parts:
+        """The parts as `partition` merges them, if the task keeps them in another form."""
+        return parts
+
     def refuse(self, faults: Any) -> None:
         """Raise the first of the faults that is known to apply."""
         if not is_traced(faults) and np.asarray(faults).any():

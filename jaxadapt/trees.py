@@ -127,11 +127,18 @@ def unravel(vector: Array, like: Tree) -> Tree:
     """Cut a vector into the shapes of ``like``. The leaves keep the vector's dtype."""
     leaves: list[Any] = jax.tree.leaves(like)
     structure: Any = jax.tree.structure(like)
-    ends = itertools.accumulate(leaf.size for leaf in leaves)
-    return structure.unflatten(
-        vector[..., end - leaf.size : end].reshape(vector.shape[:-1] + leaf.shape)
-        for leaf, end in zip(leaves, ends, strict=True)
-    )
+    pieces: list[Any] = []
+    end, lead = 0, vector.shape[:-1]
+    for shape, alike in itertools.groupby(leaf.shape for leaf in leaves):
+        count, size = len(list(alike)), math.prod(shape)
+        start, end = end, end + count * size
+        if count > 1 and isinstance(vector, Array):  # One equation, however many leaves.
+            stacked = vector[..., start:end].reshape(*lead, count, *shape)
+            pieces += jnp.unstack(stacked, axis=len(lead))
+        else:
+            cuts = (slice(start + n * size, start + (n + 1) * size) for n in range(count))
+            pieces += [vector[..., cut].reshape(lead + shape) for cut in cuts]
+    return structure.unflatten(pieces)
 
 
 def spread(prefix: Tree, structure: Any, argument: str) -> list[Any]:
@@ -241,10 +248,14 @@ class Partition:
         """Whether the frozen part has any leaves."""
         return Role.FROZEN in self.roles
 
-    def from_vectors(self, vectors: Any, frozen: Tree) -> Tree:
-        """The whole tree, with the free leaves cut from the last axis of ``vectors``."""
+    def cut(self, vectors: Any) -> Tree:
+        """The free part, from the last axis of ``vectors``."""
         pieces = zip(unravel(vectors, self.free_shapes), self.free_shapes, strict=True)
-        return self.merge([piece.astype(like.dtype, copy=False) for piece, like in pieces], frozen)
+        return self.fill([piece.astype(like.dtype, copy=False) for piece, like in pieces])
+
+    def from_vectors(self, vectors: Any, frozen: Tree) -> Tree:
+        """The whole tree, with the free part `cut` from ``vectors``."""
+        return self.merge(self.cut(vectors), frozen)
 
 
 def _without_key(leaf: Any) -> Any:

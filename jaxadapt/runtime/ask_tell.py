@@ -184,7 +184,7 @@ class AskTell:
             index, lowest = losses.argmin() if self._shape else ..., losses.min()
             free = jax.tree.map(lambda leaf: leaf[index], self._partition.split(state.trial)[0])
         reply, _, _ = self._first_reply(
-            key, dataclasses.replace(self._space, initial=(free, frozen))
+            key, dataclasses.replace(self._space, initial=(ravel(free), frozen))
         )
         new = self._read(reply, frozen, state.evaluations)
         if self._noisy:

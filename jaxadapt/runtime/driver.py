@@ -63,7 +63,7 @@ def _plan(
         options.target,
         None if options.patience is None else np.int32(options.patience),  # type: ignore[arg-type]
         None if budget is None else Count.of(budget),
-        snapshot_metrics(options.metrics, task.partition, task.shapes) if options.metrics else {},
+        snapshot_metrics(options.metrics, task),
     )
     signature = Signature.of(job, method)
     overhead = 0.0, 0
@@ -87,7 +87,7 @@ def run(plan: Plan) -> Result:
     if not pure:
         times = times[times < end.steps.max()]
     result = Result(
-        end.parts,
+        plan.job.task.leaves(end.parts),
         end.loss,
         end.status,
         end.steps,

@@ -15,7 +15,8 @@ from jaxadapt.core import Method
 from jaxadapt.engines.choice import NAMES
 from jaxadapt.engines.jaxpr.snapshot import UNTRACEABLE, Snapshot, snapshot
 from jaxadapt.runtime.checkpoints import Checkpoint
-from jaxadapt.trees import Partition, Tree, canonical, is_array, is_traced
+from jaxadapt.tasks.base import ScoredTask
+from jaxadapt.trees import Tree, canonical, is_array, is_traced
 
 MAX_STEPS = 2 * 10**9
 MAX_RESTARTS = 10**8
@@ -110,18 +111,18 @@ def check_method(method: Any, restarts: int = 1) -> Method:
     return method
 
 
-def snapshot_metrics(metrics: Metrics, partition: Partition, parts: Tree) -> dict[str, Snapshot]:
+def snapshot_metrics(metrics: Metrics, task: ScoredTask) -> dict[str, Snapshot]:
     """Each metric as a function of the parameters' two parts."""
 
     def take(name: str) -> Snapshot:
         def metric(parts: Tree) -> Array:
-            value = metrics[name](partition.merge(*parts))
+            value = metrics[name](task.partition.merge(*task.leaves(parts)))
             if value is None or isinstance(value, Mapping):
                 raise TypeError(f"metrics[{name!r}] must return a number or an array, not {value}")
             return jnp.asarray(value)
 
         try:
-            return snapshot(metric, parts, name=f"metrics[{name!r}]")
+            return snapshot(metric, task.shapes, name=f"metrics[{name!r}]")
         except UNTRACEABLE as error:
             raise TypeError(
                 f"metrics[{name!r}] must be written in jax.numpy, with no float() or NumPy call"

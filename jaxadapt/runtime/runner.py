@@ -39,7 +39,6 @@ class Runner:
         self.analysis = signature.analysis
         self.programs = programs_for(signature, engine)
         self.shared = jax.device_put(jax.tree.leaves(job), engine.sharding(False))
-        self.partition = job.task.partition.without_objects()
         self.may_stop = job.target is not None or job.patience is not None
         self.blocks: list[Block] = []
         self.step = 0
@@ -100,9 +99,8 @@ class Runner:
             ((b.rows, self.programs.parts(self.shared, b.state)) for b in self.blocks),
             self.count,
         )
-        params = self.partition.merge(
-            *jax.tree.unflatten(jax.tree.structure(self.analysis.end.parts), leaves)
-        )
+        parts = jax.tree.unflatten(jax.tree.structure(self.analysis.end.parts), leaves)
+        params = self.job.task.partition.without_objects().merge(*self.job.task.leaves(parts))
         return Saved(
             fingerprint, self.engine.name, self.engine.block, self.step, state, records, params
         )

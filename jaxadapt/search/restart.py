@@ -281,9 +281,10 @@ class Job:
     def _best(self, run: Run, start: Array) -> Scored:
         """The best point of an exact search, a little back from any wall if the target allows."""
         best, method = best_of(run.state), run.method
-        if not (self.task.may_have_walls and isinstance(method, BlackBox)):
-            return best
         problem = self._problem(run.seed, run.context, run.stop_state.steps)
+        assert isinstance(method, BlackBox)
+        if not self.task.may_have_walls(constrained=bool(method.constraints(problem))):
+            return best
         safe = walls.step_back(best, start, lambda point: method.score(point, best.point, problem))
         if self.target is None:
             return safe

@@ -28,7 +28,7 @@ from jaxadapt.search import stopping
 from jaxadapt.search.status import Status
 from jaxadapt.search.stopping import StopState
 from jaxadapt.tasks.space import Context, Space
-from jaxadapt.trees import pytree, ravel, static
+from jaxadapt.trees import pytree, static
 
 
 class Report(NamedTuple):
@@ -57,7 +57,7 @@ class Setup:
         trials = rounds * (self.candidates - self.noisy) - int(not self.noisy)
         return Problem(
             loss=lambda point: jnp.asarray(loss, point.dtype),
-            params=lambda point: self.space.parts(self.context, point)[0],
+            params=lambda point: self.space.outline.cut(self.space.parts(self.context, point)[0]),
             time=jnp.maximum(trials, 0),
             noisy=self.noisy,
             costly=True,
@@ -140,7 +140,7 @@ def report(current: Round) -> Report:
     setup, state, stop_state, _ = current
 
     def seen(point: Array) -> Array:
-        return ravel(setup.space.parts(setup.context, point)[0])
+        return setup.space.parts(setup.context, point)[0]
 
     # On level ground the search wanders, but the start is as good as anywhere that it has been.
     loss = jnp.where(stop_state.is_flat & (not setup.noisy), stop_state.best, best_of(state).loss)

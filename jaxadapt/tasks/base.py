@@ -47,8 +47,7 @@ class ScoredTask(Task):
         """The loss for the history: the score, or a cheaper estimate of it."""
         return self.score(parts, key)
 
-    @property
-    def may_have_walls(self) -> bool:
+    def may_have_walls(self, constrained: bool) -> bool:
         """Whether to check that the result is not within rounding of a jump of the loss."""
         return False
 

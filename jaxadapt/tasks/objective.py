@@ -13,6 +13,7 @@ from jaxadapt import noise
 from jaxadapt.core import BlackBox, Method, Problem, Start
 from jaxadapt.engines.compiler import own_settings
 from jaxadapt.engines.jaxpr.cost import operations
+from jaxadapt.engines.jaxpr.dataflow import is_continuous
 from jaxadapt.engines.jaxpr.snapshot import UNTRACEABLE, Snapshot, snapshot
 from jaxadapt.tasks.base import ScoredTask
 from jaxadapt.tasks.space import KEY, Context, Space, make_space
@@ -42,6 +43,10 @@ class Objective(ScoredTask):
         """Those of the start."""
         return jax.eval_shape(self.space.start, KEY).parts
 
+    def leaves(self, parts: Parts) -> Parts:
+        """The free part is kept as one vector."""
+        return self.partition.cut(parts[0]), parts[1]
+
     def for_method(self, method: Method) -> "Objective":
         """Only a `BlackBox` is known to keep to the feasible set."""
         if self.feasible is not None and not isinstance(method, BlackBox):
@@ -54,10 +59,10 @@ class Objective(ScoredTask):
         """The objective's snapshot no longer needs the leaves that are not arrays."""
         return dataclasses.replace(self, partition=self.space.outline)
 
-    @property
-    def may_have_walls(self) -> bool:
+    def may_have_walls(self, constrained: bool) -> bool:
         """Python code rounds the same way whoever calls it, and its calls are precious."""
-        return not self.function.code.callbacks
+        code = self.function.code
+        return not code.callbacks and (constrained or not is_continuous(code.jaxpr))
 
     @property
     def score_period(self) -> int:
@@ -95,7 +100,7 @@ class Objective(ScoredTask):
         return Problem(
             loss=lambda point: self.function(self.parts(context, point), noise.derive(key, time)),
             noisy=self.noisy,
-            params=lambda point: self.partition.merge(*self.parts(context, point)),
+            params=lambda point: self.partition.from_vectors(*self.parts(context, point)),
             time=time,
             horizon=horizon,
             feasible=feasible and (lambda point: feasible(self.parts(context, point))),
@@ -161,7 +166,7 @@ def _snapshot_feasible(feasible: Callable, partition: Partition, like: Parts) ->
     """A number is refused: as a truth value, a violated constraint would pass."""
 
     def function(parts: Parts) -> Array:
-        verdict = feasible(partition.merge(*parts))
+        verdict = feasible(partition.from_vectors(*parts))
         if not (isinstance(verdict, bool) or (is_array(verdict) and verdict.dtype == bool)):
             raise TypeError(f"feasible must return booleans, as g(w) >= 0 does; it gave {verdict}")
         return jnp.all(verdict)
@@ -178,7 +183,8 @@ def _snapshot_feasible(feasible: Callable, partition: Partition, like: Parts) ->
 
 def _snapshot_validation(validation: Callable, partition: Partition, like: Parts) -> Snapshot:
     def function(parts: Parts) -> Array:
-        return _scalar(validation(partition.merge(*parts)), working_dtype(like[0]), "validation")
+        value = validation(partition.from_vectors(*parts))
+        return _scalar(value, working_dtype(like[0]), "validation")
 
     if not callable(validation):
         raise TypeError(f"validation must be a function of the parameters, got {validation!r}")
@@ -200,7 +206,7 @@ def _snapshot_objective(
     def function(bound: list[Array], parts: Parts, key: Array) -> Array:
         given = dict(zip(places, bound, strict=True))
         extra = jax.tree.unflatten(structure, [given.get(n, leaf) for n, leaf in enumerate(leaves)])
-        value = objective(partition.merge(*parts), *([key] if noisy else []), *extra)
+        value = objective(partition.from_vectors(*parts), *([key] if noisy else []), *extra)
         return _scalar(value, working_dtype(like[0]))
 
     try:

@@ -32,7 +32,6 @@ from jaxadapt.trees import (
     shapes,
     spread,
     static,
-    unravel,
     working_dtype,
 )
 
@@ -98,6 +97,7 @@ class Space:
     """Where to start, and where the search may go."""
 
     initial: Parts | Snapshot
+    """Here the free part is always one vector, so that many leaves cost no more than one."""
     box: Box | None
     scale: Array | None
     unscaled: Any
@@ -123,11 +123,18 @@ class Space:
     def _unit(self) -> Array | float:
         return 1.0 if self.scale is None else self.scale
 
+    def _each(self, of_leaf: Callable[[Any], Any]) -> Any:
+        """A value for each coordinate, from its leaf's shape and dtype; or one, if all agree."""
+        leaves = self.outline.free_shapes
+        values = np.array([of_leaf(leaf) for leaf in leaves])
+        same = (values == values[0]).all()
+        return values[0] if same else np.repeat(values, [leaf.size for leaf in leaves])
+
     @property
     def _whole(self) -> np.ndarray | None:
-        flags = [kind_of(leaf) != "f" for leaf in self.outline.free_shapes]
-        sizes = [leaf.size for leaf in self.outline.free_shapes]
-        return np.repeat(flags, sizes) if any(flags) else None
+        flags = self._each(lambda leaf: kind_of(leaf) != "f")
+        size = sum(leaf.size for leaf in self.outline.free_shapes)
+        return np.broadcast_to(flags, size) if flags.any() else None
 
     @property
     def _outer(self) -> Box:
@@ -155,20 +162,22 @@ class Space:
     def start(self, key: Array) -> Start:
         """One restart's start."""
         free, frozen = self.initial(key) if isinstance(self.initial, Snapshot) else self.initial
-        point = ravel(free)
+        point = jnp.asarray(free)
         low, high = self.box or (jnp.full_like(point, -jnp.inf), jnp.full_like(point, jnp.inf))
         # The bounds were rounded inwards, so a start on one may be just outside.
-        slack = ravel(jax.tree.map(_rounding, free))
+        slack = abs(point) * self._each(_rounding).astype(point.dtype)
         checks = (
             ~(low <= high),
             ~jnp.broadcast_to(jnp.isfinite(self._unit) & (self._unit > 0), point.shape),
             ~jnp.isfinite(point),
             (point + slack < low) | (point - slack > high),
         )
-        by_leaf = [jax.tree.leaves(unravel(check, free)) for check in checks]
-        faults = jnp.stack([bad.any() for leaf in zip(*by_leaf, strict=True) for bad in leaf])
+        ends = np.cumsum([0, *(leaf.size for leaf in self.outline.free_shapes)], dtype=np.int32)
+        first = jnp.stack([jnp.where(bad.any(), bad.argmax(), -1) for bad in checks])
+        first = first.astype(np.int32)[None]  # Of each kind, only the first fault is reported.
+        faults = jnp.ravel((first >= ends[:-1, None]) & (first < ends[1:, None]))
         if self.box is None:
-            return Start((free, frozen), point, Context(frozen, None), faults)
+            return Start((point, frozen), point, Context(frozen, None), faults)
         inside = jnp.clip(point, low, high)
         vector = self._outer.unfold(inside, self._unit)
         context = Context(frozen, (vector, inside))
@@ -181,20 +190,28 @@ class Space:
             vector = jnp.where(vector == first, start, self._outer.fold(vector, self._unit))
             if self._whole is not None:
                 vector = jnp.where(self._whole, jnp.clip(jnp.round(vector), *self.box), vector)
-        like = self.outline.like
-        return jax.tree.map(_narrow, unravel(vector, like), like), context.frozen
+        largest = self._each(_largest).astype(vector.dtype)
+        if (largest < jnp.finfo(vector.dtype).max).any():  # Or a cast to a leaf could overflow.
+            vector = jnp.clip(vector, -largest, largest)
+        return vector, context.frozen
 
 
-def _rounding(leaf: Array) -> Array:
-    return abs(leaf) * jnp.finfo(leaf.dtype).eps if kind_of(leaf) == "f" else jnp.zeros_like(leaf)
+def _rounding(leaf: Any) -> float:
+    return float(jnp.finfo(leaf.dtype).eps) if kind_of(leaf) == "f" else 0.0
 
 
-def _narrow(values: Array, like: jax.ShapeDtypeStruct) -> Array:
-    """Cast to a leaf's dtype, without overflow."""
-    if values.dtype == like.dtype or kind_of(like) != "f":  # An integer's box fits its dtype.
-        return values.astype(like.dtype)
-    largest = float(jnp.finfo(like.dtype).max)
-    return jnp.clip(values, -largest, largest).astype(like.dtype)
+def _largest(leaf: Any) -> float:
+    """An integer's box already fits its dtype."""
+    return float(jnp.finfo(leaf.dtype).max) if kind_of(leaf) == "f" else np.inf
+
+
+def flatten(partition: Partition, tree: Tree) -> Parts:
+    """A tree's free part as one vector, joined on the host if it is known, and its frozen part."""
+    free, frozen = partition.split(tree)
+    if is_traced(free):
+        return ravel(free), frozen
+    dtype = working_dtype(free)
+    return np.concatenate([np.asarray(x, dtype).ravel() for x in jax.tree.leaves(free)]), frozen
 
 
 def make_space(
@@ -208,7 +225,7 @@ def make_space(
     def split(tree: Tree) -> Parts:
         partition = searched_part(tree, bounds)
         check_partition(partition, "start")
-        parts = partition.split(tree)
+        parts = flatten(partition, tree)
         found.append((partition, shapes(parts)))
         return parts
 
@@ -221,7 +238,7 @@ def make_space(
     partition, like = found[0]
     box = unscaled = None
     if bounds is not None:
-        if all(map(_is_interval, bounds)) and not isinstance(like[0], type(bounds[0])):
+        if all(map(_is_interval, bounds)) and not isinstance(partition.like, type(bounds[0])):
             raise ValueError(
                 f"bounds={bounds} could be (low, high) or an interval for each parameter; give low "
                 "and high as arrays, such as (np.array([0, 0]), np.array([1, 5]))"

@@ -6,10 +6,17 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal
 
-from jaxadapt.engines.jaxpr.interpreter import inner_programs, split_scan, types, walk
-from jaxadapt.engines.jaxpr.primitives import CHECKPOINTS, ELEMENTWISE, FLAT, OPAQUE, TAME
+from jaxadapt.engines.jaxpr.interpreter import equations, inner_programs, split_scan, types, walk
+from jaxadapt.engines.jaxpr.primitives import (
+    CHECKPOINTS,
+    CONTINUOUS,
+    ELEMENTWISE,
+    FLAT,
+    OPAQUE,
+    TAME,
+)
 from jaxadapt.engines.jaxpr.snapshot import trace
 from jaxadapt.trees import Tree
 
@@ -133,6 +140,22 @@ def stays_finite(program: Any) -> bool:
 
     inputs = [place == 0 for place in range(len(program.in_avals))]
     return all(walk(program, inputs, rule, lambda c: not np.ndim(c) and bool(np.isfinite(c))))
+
+
+def is_continuous(program: Any) -> bool:
+    """Whether a jaxpr provably has no jump, and no edge beyond which it is not defined."""
+
+    def is_safe(equation: JaxprEqn) -> bool:
+        name, params = equation.primitive.name, equation.params
+        if name == "integer_pow":
+            return params["y"] >= 0
+        if name == "div":
+            return isinstance(equation.invars[1], Literal)
+        if name == "convert_element_type":
+            return params["new_dtype"] == types(equation.invars)[0].dtype
+        return name in CONTINUOUS
+
+    return all(map(is_safe, equations(program)))
 
 
 def is_elementwise(function: Callable, vector: Any) -> bool:

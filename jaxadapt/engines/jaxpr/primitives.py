@@ -59,3 +59,13 @@ SHUFFLES = _names("""
 PRODUCTS = _names("dot_general conv_general_dilated")
 LOOPS = _names("scan while")
 LAPACK = _names("cholesky eig eigh lu qr schur svd triangular_solve")
+
+CONTINUOUS = (
+    SHUFFLES
+    | PRODUCTS
+    | _names("""
+    abs add add_any atan clamp cos cosh erf exp expm1 iota jit logistic max min mul neg reduce_max
+    reduce_min reduce_prod reduce_sum sin sinh square sub tanh
+""")
+)
+"""Primitives whose floating results are continuous and defined everywhere."""
