@@ -15,7 +15,7 @@ from jaxadapt.methods.reachability import check_gradient_exists
 from jaxadapt.networks.base import Network
 from jaxadapt.networks.batch import Batch, Model, Rows
 from jaxadapt.networks.losses import LossFunction, squared_error
-from jaxadapt.tasks import data, models
+from jaxadapt.tasks import data, models, samples
 from jaxadapt.trees import Partition, Parts, Tree, ravel, unravel
 
 MAX_HESSIAN = 5000
@@ -44,10 +44,9 @@ def gradients(
     [{'b': Array([2.], dtype=float32), 'w': Array([[6.]], dtype=float32)}]
     """
     models.check_network(net, loss)
-    x, checks = data.patterns(net, x, "x"), data.Checks()
-    shaped = models.read_model(net, loss, params, None, x)
-    rows = models.rows_for(shaped, x, y, None, checks)
-    checks.finite(rows.patterns.x, "x")
+    given, checks = samples.read(net, x, y), data.Checks()
+    shaped = models.read_model(net, loss, params, None, given.x)
+    rows = models.checked_rows(shaped, params, given, checks)
     return _gradients(shaped.model, shaped.model.partition.split(params), rows, checks.valid)
 
 

@@ -11,6 +11,7 @@ from jaxadapt.networks.losses import LossFunction, squared_error
 from jaxadapt.runtime.options import check_method
 from jaxadapt.search.stream import Online
 from jaxadapt.tasks import models
+from jaxadapt.tasks.trainable import Trainable
 
 
 def online(
@@ -19,6 +20,7 @@ def online(
     method: Method = neuron_search(),
     *,
     lookback: int = 8,
+    trainable: Trainable = None,
 ) -> Online:
     """A learner that adapts to each sample as it comes, at a constant rate.
 
@@ -30,6 +32,7 @@ def online(
         loss: ``loss(output, target) -> scalar`` for one pattern.
         method: Any method of `fit`; by default forward-only `neuron_search`.
         lookback: On an endless sequence, how many earlier ticks share the credit for a loss.
+        trainable: Which leaves to train, as in `fit`. The others keep their values, bit for bit.
 
     >>> learner = ja.online(ja.mlp([3, 16, 1]))
     >>> state = learner.init(jax.random.key(0))
@@ -39,4 +42,4 @@ def online(
     """
     models.check_network(net, loss)
     method = jax.tree.map(lambda setting: jnp.reshape(setting, ()), check_method(method))
-    return Online(net, loss, method, whole_number(lookback, "lookback", 0))
+    return Online(net, loss, method, whole_number(lookback, "lookback", 0), trainable)

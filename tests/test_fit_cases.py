@@ -157,8 +157,11 @@ def test_nor_does_it_along_a_sequence():
     bare, whole = (ja.fit(KEY, net, x, y, steps=5) for y in (x[..., 0], x))
     assert_same(bare, whole)
     np.testing.assert_allclose(bare.loss, np.square(net.apply(bare.best, x) - x).mean() / 2, 1e-5)
+    start = net.init(KEY)  # One target a sequence is for its last tick, and is not broadcast.
+    last = jax.grad(lambda p: jnp.square(net.apply(p, x)[:, -1] - x[:, 0]).mean() / 2)(start)
+    np.testing.assert_allclose(ja.gradients(net, start, x, x[:, 0])[1]["w"], last[1]["w"], 1e-4)
     with pytest.raises(ValueError, match="outputs have the shape"):
-        ja.fit(KEY, net, x, x[:, 0], steps=5)
+        ja.fit(KEY, net, x, x[:, :2], steps=5)
 
 
 @both_calls

@@ -1,9 +1,12 @@
 """Learning from a stream."""
 
+import pickle
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxadapt as ja
@@ -118,6 +121,31 @@ def test_a_users_model_may_hold_functions():
     state = loop(learner, learner.init(KEY, example=X[0]), range(100))
     assert state.params["f"] is jnp.tanh
     assert state.params["w"][0, 0] > 0.1
+
+
+@pytest.mark.parametrize(
+    "net, method", [(ja.mlp([3, 3, 3]), "weights"), (ja.recurrent(3, 3, 3), "neurons")]
+)
+def test_only_what_is_trainable_changes(net, method):
+    learner = ja.online(net, method=METHODS[method], trainable=[False, True])
+    start = learner.init(KEY)
+    learner = pickle.loads(pickle.dumps(learner))
+    state, _ = scan(learner, start, *[X[:80].reshape(10, 8, 3)] * 2)
+    chex.assert_trees_all_equal(state.params[0], start.params[0])
+    assert all(np.any(state.params[1][name] != start.params[1][name]) for name in "wb")
+
+
+def test_a_trainable_leaf_follows_its_gradient_and_a_state_knows_which_it_is():
+    net, method = ja.mlp([3, 3, 3]), ja.backprop(0.1, optax.sgd)
+    learner = ja.online(net, method=method, trainable=lambda path: path == "[0]['w']")
+    start = learner.init(KEY)
+    gradient = jax.grad(lambda p: jnp.square(net.apply(p, X[:8]) - X[:8]).sum() / 16)(start.params)
+    first, second = start.params
+    expected = [{**first, "w": first["w"] - 0.1 * gradient[0]["w"]}, second]
+    chex.assert_trees_all_close(learner.update(start, X[:8], X[:8])[0].params, expected, atol=1e-6)
+    other = ja.online(net, method=method, trainable=[False, {"w": True, "b": False}])
+    with pytest.raises(ValueError, match="trainable"):
+        other.update(start, X[:8], X[:8])
 
 
 def test_a_bad_sample_is_refused_or_in_a_scan_skipped():

@@ -31,6 +31,7 @@ def scalarised(function: Callable[..., Array]) -> Callable[..., Array]:
 
     def rewritten(*args: Array) -> Array:
         program = jax.make_jaxpr(lambda *args: function(*args))(*args)
+        args = tuple(jax.tree.leaves(args))
         if any(e.primitive.name in PRODUCTS | LOOPS for e in program.jaxpr.eqns):
             return jax.core.eval_jaxpr(program.jaxpr, program.consts, *args)[0]
         [result] = walk(program, args, _evaluate, lambda constant: constant)

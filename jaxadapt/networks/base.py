@@ -1,7 +1,7 @@
 """What every network offers. Each hook's default works through taps, on any model."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxadapt.engines.jaxpr import cache
 from jaxadapt.engines.jaxpr.guards import Guarded
+from jaxadapt.networks import padding
 from jaxadapt.networks.taps import RecordingTap, Tap
 from jaxadapt.trees import Tree, is_array, is_traced, plain, working_dtype
 
@@ -31,6 +32,8 @@ class Pattern(NamedTuple):
     """For dropout."""
     activity: Array | None = None
     """Where a recurrent network starts from."""
+    length: Array | None = None
+    """How many of a sequence's ticks are not padding."""
 
 
 class Trace(NamedTuple):
@@ -76,13 +79,29 @@ class Network(abc.ABC):
         """The dtype in which the network reads data that come as ``dtype``."""
         return working_dtype([leaf for leaf in jax.tree.leaves(params) if is_array(leaf)])
 
-    def apply(self, params: Tree, x: ArrayLike) -> Array:
-        """The output for one pattern, or for a batch of patterns along leading axes."""
+    def apply(self, params: Tree, x: ArrayLike | Sequence[ArrayLike]) -> Any:
+        """The output for one pattern, or for a batch of patterns along leading axes.
+
+        A list of sequences of unequal lengths gives a list.
+        """
         self.check_params(params)
+        if self.sequential and padding.is_ragged(x := padding.listed(x)):
+            return self.apply_to_each(params, x)
         x = plain(x)
         x = x if isinstance(x, Array) else np.asarray(x)
         x = x.reshape(self.arrange(x.shape))
         return at_own_precision(lambda: _apply(self, params, self.read(params, x)), params, x)
+
+    def apply_to_each(self, params: Tree, sequences: Any) -> list[Array]:
+        """The outputs for sequences of unequal lengths. Those of one length run together."""
+        groups: dict[int, list[int]] = {}
+        for number, sequence in enumerate(sequences):
+            groups.setdefault(len(sequence), []).append(number)
+        outputs: dict[int, Array] = {}
+        for numbers in groups.values():
+            x, _ = padding.pad([sequences[number] for number in numbers], "x")
+            outputs.update(zip(numbers, self.apply(params, x), strict=True))
+        return [outputs[number] for number in range(len(sequences))]
 
     def read(self, params: Tree, x: Any) -> Array:
         """An input in the dtype in which the network reads it."""

@@ -1,7 +1,8 @@
 """A network, a loss and some patterns: what the methods that train networks work on."""
 
 import dataclasses
-from typing import Literal, NamedTuple
+import functools
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax import Array
 from jaxadapt import noise
 from jaxadapt.engines.memory import map_in_chunks
 from jaxadapt.engines.scalars import scalarised
+from jaxadapt.networks import padding
 from jaxadapt.networks.base import Network, Pattern, Trace
 from jaxadapt.networks.losses import LossFunction, output_error
 from jaxadapt.networks.taps import Tap
@@ -21,18 +23,31 @@ Layout = Literal["arrays", "scalars", "rows"]
 many restarts but compiles more slowly; or also as a loop over the rows, for the fused kernel."""
 
 
+class Ticks(NamedTuple):
+    """The targets of a sequence in which only some ticks count. The others hold any valid one."""
+
+    values: Array
+    counted: Array
+
+
 class Rows(NamedTuple):
     """Patterns with their targets, along a leading axis."""
 
     patterns: Pattern
-    targets: Array
+    targets: Any
+    """An array, or `Ticks`."""
     weights: Array | None = None
     """Of mean one over the whole data."""
 
     @property
     def size(self) -> int:
         """The number of rows."""
-        return len(self.targets)
+        return len(self.patterns.x)
+
+    @property
+    def target_values(self) -> Array:
+        """The targets as one array."""
+        return self.targets.values if isinstance(self.targets, Ticks) else self.targets
 
     def weigh(self, values: Array) -> Array:
         """Multiply each row's values by its weight. A row of no weight counts for nothing."""
@@ -40,6 +55,27 @@ class Rows(NamedTuple):
             return values
         weights = self.weights.astype(values.dtype).reshape(-1, *(1,) * (values.ndim - 1))
         return jnp.where(weights > 0, values * weights, 0)
+
+    def ticks_in_use(self, at_output: bool) -> Array | None:
+        """Which ticks have a target, or else which are not padding; ``None`` if that is all."""
+        if not isinstance(self.targets, Ticks):
+            return None
+        if at_output or self.patterns.length is None:
+            return self.targets.counted if at_output else None
+        return padding.within(self.patterns.length, self.targets.counted.shape[-1])
+
+    def weigh_ticks(self, values: Array, at_output: bool) -> Array:
+        """Scale a vector for each of the last ticks, so that their mean is over those in use."""
+        if (used := self.ticks_in_use(at_output)) is None:
+            return values
+        ticks = values.shape[-2]
+        return values * (ticks * _shares(used[..., -ticks:], values.dtype))[..., None]
+
+
+def _shares(flags: Array, dtype: Any) -> Array:
+    """Equal shares of one, among the true flags along the last axis."""
+    ones = jnp.asarray(flags, dtype)
+    return ones / jnp.maximum(ones.sum(-1, keepdims=True), 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,29 +95,33 @@ class Model:
     def _loss(self, output: Array, target: Array) -> Array:
         return jnp.asarray(self.loss(output, target)).reshape(()).astype(_wide(output))
 
-    def _tick_weights(self, output: Array) -> Array:
-        counted = (jnp.arange(len(output)) >= self.net.warm_up).astype(_wide(output))
-        return counted / (len(output) - self.net.warm_up)
+    def _at_each_tick(self, function: LossFunction, output: Array, target: Any) -> Array:
+        """A function of each tick's output and target, times that tick's share of the loss."""
+        if isinstance(target, Ticks):
+            target, shares = target.values, _shares(target.counted, _wide(output))
+        else:
+            counted = (jnp.arange(len(output)) >= self.net.warm_up).astype(_wide(output))
+            shares = counted / (len(output) - self.net.warm_up)
+        values = jax.vmap(function)(output, target)
+        return jax.vmap(jnp.multiply)(values, shares.astype(values.dtype))
 
-    def tick_losses(self, output: Array, target: Array) -> Array:
+    def tick_losses(self, output: Array, target: Any) -> Array:
         """Each tick's part of a pattern's loss. A pattern that is not a sequence has one."""
         if not self.net.sequential:
             return self._loss(output, target)[None]
-        return jax.vmap(self._loss)(output, target) * self._tick_weights(output)
+        return self._at_each_tick(self._loss, output, target)
 
-    def score(self, output: Array, target: Array) -> Array:
+    def score(self, output: Array, target: Any) -> Array:
         """The loss of one pattern."""
         if not self.net.sequential:
             return self._loss(output, target)
         return self.tick_losses(output, target).sum()
 
-    def error(self, output: Array, target: Array) -> Array:
+    def error(self, output: Array, target: Any) -> Array:
         """The derivative of `score` by the output."""
         if not self.net.sequential:
             return output_error(self.loss, output, target)
-        return jax.vmap(
-            lambda o, t, weight: output_error(self.loss, o, t) * weight.astype(o.dtype)
-        )(output, target, self._tick_weights(output))
+        return self._at_each_tick(functools.partial(output_error, self.loss), output, target)
 
     def mean_loss(self, params: Tree, rows: Rows, layout: Layout = "arrays") -> Array:
         """The mean loss of the rows, in bounded memory."""

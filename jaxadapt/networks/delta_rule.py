@@ -39,11 +39,19 @@ def fit_weights(
     z, d = z.reshape(-1, z.shape[-1]), d.reshape(-1, d.shape[-1])
     if len(z) != len(d):
         raise ValueError(f"inputs has {len(z)} patterns but changes has {len(d)}")
+    return _fit(z, d, rule, ridge)
+
+
+def _fit(z: Array, d: Array, rule: Rule, ridge: float, weights: Array | None = None) -> Layer:
+    """``weights`` weigh each row's ``z z`` alone, as ``d`` comes weighted."""
     if rule == "normalised":
         d = d / (1 + jnp.sum(jnp.square(z), 1, keepdims=True))
     if rule != "least_squares":
         return {"w": z.T @ d / len(z), "b": d.mean(0)}
     z = jnp.pad(z, ((0, 0), (0, 1)), constant_values=1)
+    if weights is not None:
+        roots = jnp.sqrt(weights)
+        z, d = z * roots, d / jnp.where(roots > 0, roots, 1)
     if ridge == 0:
         both = jnp.linalg.lstsq(z, d)[0]
     elif len(z) < z.shape[1]:  # The same solution, from the smaller of the two Gram matrices.
@@ -78,10 +86,13 @@ def fit_layers(
     batch: Batch, trace: Trace, deltas: Tree, rule: Rule = "delta", ridge: float = 0.0
 ) -> Tree:
     """Fit a built-in network's trained weights to ``deltas``, an array for each site."""
-    inputs = jax.vmap(batch.model.net.layer_inputs)(batch.rows.patterns, trace)
-    layers = [
+    rows, layers = batch.rows, []
+    inputs = jax.vmap(batch.model.net.layer_inputs)(rows.patterns, trace)
+    for site, (z, delta) in enumerate(zip(inputs, jax.tree.leaves(deltas), strict=True)):
         # A site that is visited at every tick collects the sum of their changes.
-        fit_weights(z, batch.rows.weigh(delta) * (z[0].size // z.shape[-1]), rule, ridge)
-        for z, delta in zip(inputs, jax.tree.leaves(deltas), strict=True)
-    ]
+        changes = (rows.weigh(delta) * (z[0].size // z.shape[-1])).reshape(-1, delta.shape[-1])
+        weights = None
+        if rows.ticks_in_use(site > 0) is not None:
+            weights = rows.weigh_ticks(jnp.ones_like(z[..., :1]), site > 0).reshape(-1, 1)
+        layers.append(_fit(z.reshape(-1, z.shape[-1]), changes, rule, ridge, weights))
     return batch.model.partition.split(layers)[0]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,12 @@ from jax.typing import ArrayLike
 
 from jaxadapt import noise, storage
 from jaxadapt.arguments import whole_number
-from jaxadapt.networks import activations
+from jaxadapt.networks import activations, padding
 from jaxadapt.networks.activations import Activation, Function
 from jaxadapt.networks.base import Layer, Pattern, Trace, at_own_precision
 from jaxadapt.networks.built_in import BuiltIn, Initialiser, affine, check_initialiser, random_layer
 from jaxadapt.networks.taps import Tap
-from jaxadapt.trees import Tree, plain
+from jaxadapt.trees import Tree, is_traced, plain
 
 # A held pattern has few ticks in which to mix. On a sequence, a gain below 1 lets old inputs fade.
 _HELD_GAIN, _SEQUENCE_GAIN = 1.5, 0.9
@@ -130,14 +131,18 @@ class Recurrent(BuiltIn):
         """The output for one pattern, and the activity after each tick."""
         tap = tap or Tap()
 
-        def tick(activity: Array, signal: Array) -> tuple[Array, Array]:
-            pre_activation = affine(params[0], self._seen(activity, signal))
+        def tick(before: Array, now: tuple[Array, Array | None]) -> tuple[Array, Array]:
+            signal, goes_on = now
+            pre_activation = affine(params[0], self._seen(before, signal))
             if self.external is not None:
                 pre_activation = pre_activation.at[np.array(self.external)].add(signal)
             activity = self.activation.activity(tap(pre_activation))
-            return activity, activity
+            return activity if goes_on is None else jnp.where(goes_on, activity, before), activity
 
-        _, activities = tap.scan(tick, self._start(pattern), self._signals(pattern.x))
+        # Padding runs the last tick again and again, so that it cannot overflow.
+        length, signals = pattern.length, self._signals(pattern.x)
+        goes_on = None if length is None else padding.within(length - 1, len(signals))
+        _, activities = tap.scan(tick, self._start(pattern), (signals, goes_on))
         read = self._read(activities)
         if not self.readout:
             return read[..., -self.outputs :], activities
@@ -147,6 +152,17 @@ class Recurrent(BuiltIn):
     def forward(self, params: list[Layer], pattern: Pattern, tap: Tap) -> Array:
         """The output for one pattern."""
         return self.run(params, pattern, tap)[0]
+
+    def apply_to_each(self, params: Tree, sequences: Any) -> list[Array]:
+        """No tick depends on later ones, so all run together, padded."""
+        x, lengths = padding.pad(sequences, "x")
+        if len(self.arrange(x.shape)) < 3:
+            raise ValueError(f"each sequence of x needs the shape (ticks, {self.inputs})")
+        outputs = self.apply(params, x)
+        on_device = isinstance(outputs, Array) and not is_traced(outputs)
+        rows = np.asarray(outputs) if on_device else outputs  # JAX would compile for each length.
+        cut = [rows[number, :length] for number, length in enumerate(lengths)]
+        return jax.device_put(cut) if on_device else cut
 
     def resume(
         self, params: list[Layer], x: ArrayLike, activity: Array | None = None
@@ -225,7 +241,8 @@ def recurrent(
         outputs: The width of the output.
         activation: Any function of the vector of pre-activations.
         ticks: Hold each pattern for this many ticks and read the last. With ``None`` a pattern is a
-            sequence ``(time, inputs)``, with an output at each tick.
+            sequence ``(time, inputs)``, with an output at each tick. Sequences of unequal lengths
+            come as a list. With one target for a whole sequence, its last tick is scored.
         warm_up: The loss ignores this many first ticks of a sequence.
         external: For each input, the neuron that it goes to unweighted, as in the 1999 paper.
         readout: Whether a linear layer reads the neurons. If not, the outputs are the activities of

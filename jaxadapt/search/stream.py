@@ -18,12 +18,24 @@ from jaxadapt.engines.compiler import full_precision
 from jaxadapt.engines.jaxpr import cache
 from jaxadapt.networks.activations import BUILT_IN, Activation
 from jaxadapt.networks.base import Network, Pattern
-from jaxadapt.networks.batch import Batch, Model, Rows
+from jaxadapt.networks.batch import Batch, Model, Rows, Ticks
 from jaxadapt.networks.losses import Loss, LossFunction
+from jaxadapt.networks.padding import is_ragged, listed
 from jaxadapt.search.status import Status
 from jaxadapt.storage.pickles import moved
-from jaxadapt.tasks import data, models
+from jaxadapt.tasks import data, models, samples
+from jaxadapt.tasks.samples import Samples
+from jaxadapt.tasks.trainable import Trainable
 from jaxadapt.trees import Tree, canonical, is_array, shapes, working_dtype
+
+_FOREIGN_STATE = (
+    "state belongs to another method, network, loss or trainable; call init(key, state.params) to "
+    "switch"
+)
+_ENDLESS_TARGETS = (
+    "an endless sequence needs a target at each tick; for fewer, pass separate sequences, of shape "
+    "(patterns, ticks, inputs)"
+)
 
 
 class Past(NamedTuple):
@@ -44,7 +56,7 @@ class OnlineState(NamedTuple):
     steps: Array
     past: Past | None
     owner: Array | None = None
-    """A hash of the network, the loss and the kind of method; format 1 lacks it."""
+    """A hash of the network, loss, kind of method and trained leaves; format 1 lacks it."""
 
 
 storage.register(Past, "OnlinePast")
@@ -79,7 +91,22 @@ def _start(method: Method, batch: Batch, free: Tree) -> Any:
     return method.init(point, _problem(method, batch, jnp.int32(0)))
 
 
-def _owner(net: Network, loss: LossFunction, method: Method) -> np.uint32:
+class _Lesson(NamedTuple):
+    """What is learnt, whatever the method."""
+
+    net: Network
+    loss: LossFunction
+    trainable: tuple[Any, tuple]
+    """The structure and the leaves of ``trainable``, which can be hashed."""
+
+    def read_model(self, params: Tree, x: Any) -> models.ModelShapes:
+        """The model, for patterns like ``x``."""
+        return models.read_model(
+            self.net, self.loss, params, jax.tree.unflatten(*self.trainable), x
+        )
+
+
+def _owner(lesson: _Lesson, model: Model, method: Method) -> np.uint32:
     """By names alone, which outlast an upgrade and an edit of a user's function."""
 
     def name(part: Any) -> str:
@@ -87,8 +114,10 @@ def _owner(net: Network, loss: LossFunction, method: Method) -> np.uint32:
             return repr(part) if part in BUILT_IN.values() else "own"
         return repr(part) if isinstance(part, Loss | int | tuple | None) else "own"
 
-    fields = [value for field, value in vars(net).items() if field != "initialiser"]
-    return np.uint32(zlib.crc32(" ".join([*map(name, [*fields, loss]), method.name]).encode()))
+    fields = [value for field, value in vars(lesson.net).items() if field != "initialiser"]
+    trained = model.partition.names if lesson.trainable[1] else ()
+    names = [*map(name, [*fields, lesson.loss]), method.name, *trained]
+    return np.uint32(zlib.crc32(" ".join(names).encode()))
 
 
 def migrate(method: Method, state: OnlineState) -> OnlineState:
@@ -104,17 +133,19 @@ def migrate(method: Method, state: OnlineState) -> OnlineState:
 
 
 def _read(
-    net: Network, loss: LossFunction, state: OnlineState, x: Any, y: Any, checks: data.Checks
+    lesson: _Lesson, state: OnlineState, given: Samples, checks: data.Checks
 ) -> tuple[Model, Rows, bool]:
     """Check a sample. Also says whether it continues an endless sequence."""
+    net, (x, y, *_) = lesson.net, given
     continues = state.past is not None and x.ndim < 3
     if continues and net.warm_up:
         raise ValueError("an endless sequence has no warm-up; make the network with warm_up=0")
     x, y = (x[None], y[None]) if continues else (x, y)
-    x = data.patterns(net, x, "x")
-    shaped = models.read_model(net, loss, state.params, None, x)
-    rows = models.rows_for(shaped, x, y, None, checks)
-    checks.finite(rows.patterns.x, "x")
+    given = given._replace(x=data.patterns(net, x, "x"), y=y)
+    shaped = lesson.read_model(state.params, given.x)
+    rows = models.checked_rows(shaped, state.params, given, checks)
+    if continues and isinstance(rows.targets, Ticks):
+        raise ValueError(_ENDLESS_TARGETS)
     return shaped.model, rows, continues
 
 
@@ -136,12 +167,12 @@ def _continue(batch: Batch, params: Tree, past: Past) -> tuple[Array, Past, Batc
 
 @full_precision()
 def _update(
-    net: Network, loss: LossFunction, method: Method, state: OnlineState, x: Array, y: Array
+    lesson: _Lesson, method: Method, state: OnlineState, given: Samples
 ) -> tuple[OnlineState, OnlineInfo]:
     checks, state = data.Checks(), migrate(method, state)
+    model, rows, continues = _read(lesson, state, given, checks)
     if state.owner is not None:
-        checks.valid &= state.owner == _owner(net, loss, method)
-    model, rows, continues = _read(net, loss, state, x, y, checks)
+        checks.valid &= state.owner == _owner(lesson, model, method)
     free, frozen = model.partition.split(state.params)
     key = noise.derive(noise.wrap(state.key), state.steps)
     batch = sample = Batch(model, frozen, model.with_keys(rows, noise.derive(key, 0)))
@@ -149,12 +180,12 @@ def _update(
     if continues and past is not None:
         output, past, batch = _continue(sample, state.params, past)
     else:
-        output = net.apply(state.params, rows.patterns.x)
+        output = lesson.net.apply(state.params, rows.patterns.x)
     score = sample.mean_score(output[None] if continues else output)
 
     like = jax.eval_shape(lambda: _start(method, batch, free))
     if [np.shape(leaf) for leaf in state.search] != [leaf.shape for leaf in jax.tree.leaves(like)]:
-        raise ValueError("state belongs to another method; call init(key, state.params) to switch")
+        raise ValueError(_FOREIGN_STATE)
     search = jax.tree.unflatten(jax.tree.structure(like), state.search)
     search, info = method.step(noise.derive(key, 1), search, _problem(method, batch, state.steps))
 
@@ -198,25 +229,21 @@ def _show(state: OnlineState) -> OnlineState:
 
 
 @cache.reused
-def _compile(net: Network, loss: LossFunction, method: Method) -> Callable:
+def _compile(lesson: _Lesson, method: Method) -> Callable:
     """One program does all the work of an update, checks included, so that a call is cheap.
 
     The method is only a key of the cache, so that one that holds users' code is compiled afresh.
     """
-    if not cache.holds_user_code(net):  # Then every leaf of the parameters is an array.
-        return jax.jit(functools.partial(_update, net, loss))
+    if not cache.holds_user_code(lesson.net):  # Then every leaf of the parameters is an array.
+        return jax.jit(functools.partial(_update, lesson))
 
     @jax.jit
-    def hidden(
-        method: Method, state: OnlineState, x: Array, y: Array
-    ) -> tuple[OnlineState, OnlineInfo]:
-        state, info = _update(net, loss, method, _show(state), x, y)
+    def hidden(method: Method, state: OnlineState, given: Samples) -> tuple[Any, OnlineInfo]:
+        state, info = _update(lesson, method, _show(state), given)
         return _hide(state), info
 
-    def update(
-        method: Method, state: OnlineState, x: Any, y: Any
-    ) -> tuple[OnlineState, OnlineInfo]:
-        state, info = hidden(method, _hide(state), x, y)
+    def update(method: Method, state: OnlineState, given: Samples) -> tuple[Any, OnlineInfo]:
+        state, info = hidden(method, _hide(state), given)
         return _show(state), info
 
     return update
@@ -225,12 +252,21 @@ def _compile(net: Network, loss: LossFunction, method: Method) -> Callable:
 class Online:
     """See `online`."""
 
-    def __init__(self, net: Network, loss: LossFunction, method: Method, lookback: int) -> None:
+    def __init__(
+        self,
+        net: Network,
+        loss: LossFunction,
+        method: Method,
+        lookback: int,
+        trainable: Trainable = None,
+    ) -> None:
         self.net, self.loss, self.method, self.lookback = net, loss, method, lookback
-        self._update = _compile(net, loss, shapes(method))
+        self.trainable, (flags, structure) = trainable, jax.tree.flatten(trainable)
+        self._lesson = _Lesson(net, loss, (structure, tuple(flags)))
+        self._update = _compile(self._lesson, shapes(method))
 
     def __reduce__(self) -> tuple:
-        return Online, (self.net, self.loss, self.method, self.lookback)
+        return Online, (self.net, self.loss, self.method, self.lookback, self.trainable)
 
     def init(self, key: Array, params: Tree = None, example: Any = None) -> OnlineState:
         """Begin from ``params``, or from fresh weights.
@@ -241,7 +277,7 @@ class Online:
         example = net.example() if example is None else example
         x = data.patterns(net, data.as_array(example, "example")[None], "example")
         params = net.init(noise.derive(key, 0)) if params is None else params
-        shaped = models.read_model(net, self.loss, params, None, x)
+        shaped = self._lesson.read_model(params, x)
         model, dtype = shaped.model, shaped.x_dtype
         free, frozen = model.partition.split(params)
         rows = model.with_keys(Rows(Pattern(jnp.asarray(x, dtype)), jnp.zeros(1)), key)
@@ -258,7 +294,7 @@ class Online:
             jax.random.key_data(noise.derive(key, 1)),
             jnp.int32(0),
             past,
-            jnp.asarray(_owner(net, self.loss, self.method)),
+            jnp.asarray(_owner(self._lesson, model, self.method)),
         )
 
     def update(self, state: OnlineState, x: Any, y: Any) -> tuple[OnlineState, OnlineInfo]:
@@ -266,18 +302,29 @@ class Online:
 
         For a network of sequences, ``x`` of shape (ticks, inputs) continues one endless sequence,
         with the state carried on; (patterns, ticks, inputs) are separate sequences from rest.
+        So is a list of sequences of unequal lengths, whose ``info.output`` is padded.
         """
         if not isinstance(state, OnlineState):
             raise TypeError("state must come from init, or from `state, info = update(...)`")
-        x, y = _numbers(x, "x"), _numbers(y, "y")
-        new, info = self._update(self.method, state, x, y)
+        given = _given(self.net, state, x, y)
+        new, info = self._update(self.method, state, given)
         if not isinstance(info.status, jax.core.Tracer) and int(info.status) == Status.INVALID:
-            _read(self.net, self.loss, state, x, y, data.Checks())  # Raises if a row is bad.
-            raise ValueError(
-                "state belongs to another method, network or loss; call init(key, state.params) "
-                "to switch"
-            )
+            _read(self._lesson, state, given, data.Checks())  # Raises if a row is bad.
+            raise ValueError(_FOREIGN_STATE)
         return new, info
+
+
+def _given(net: Network, state: OnlineState, x: Any, y: Any) -> Samples:
+    """A sample as arrays that can pass ``jit``."""
+    dense = all(isinstance(v, Array) or (type(v) is np.ndarray and is_array(v)) for v in (x, y))
+    if dense or (
+        state.past is not None and not is_ragged(listed(x)) and _numbers(listed(x), "x").ndim < 3
+    ):
+        if np.ma.is_masked(y):
+            raise ValueError(_ENDLESS_TARGETS)
+        return Samples(_numbers(x, "x"), _numbers(y, "y"))
+    given = samples.read(net, x, y)
+    return given._replace(x=_numbers(given.x, "x"), y=_numbers(given.y, "y"))
 
 
 def _numbers(value: Any, name: str) -> Any:

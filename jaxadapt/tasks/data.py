@@ -8,10 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxadapt.networks.base import Network, Pattern
-from jaxadapt.networks.batch import Rows
+from jaxadapt.networks.base import Network
 from jaxadapt.networks.losses import Loss, LossFunction, cross_entropy
+from jaxadapt.networks.padding import is_ragged, listed
 from jaxadapt.trees import canonical, check_integers_fit, is_traced, plain, working_dtype
+
+_MASK_ADVICE = "To leave out labels such as -100 or -1, mask them: np.ma.masked_less(y, 0)."
+_RAGGED_ADVICE = (
+    " Sequences of unequal lengths need ja.recurrent with ticks=None, or ja.network with "
+    "sequence=True."
+)
 
 
 class Checks:
@@ -30,12 +36,12 @@ class Checks:
             row = int(np.argmin(good.reshape(len(good), -1).all(1)))
             raise ValueError(message.format(row=row))
 
-    def finite(self, array: Any, name: str) -> None:
+    def finite(self, array: Any, name: str, advice: str = "") -> None:
         """Require finite values."""
         if jnp.issubdtype(array.dtype, jnp.floating):
             message = (
                 f"{name} has NaN or inf in row {{row}}, or a number too large for {array.dtype}; "
-                "drop the row or fill the value in"
+                f"drop the row or fill the value in{advice}"
             )
             self.rows(array, lambda xp, values: xp.isfinite(values), message)
 
@@ -52,7 +58,8 @@ def as_array(value: Any, name: str) -> Any:
                 array = array.astype(float) if not hasattr(value, "isna") else _without_na(value)
             array = cast(array, array.dtype.newbyteorder("="))
         except (TypeError, ValueError) as error:
-            raise TypeError(f"{name} must be a dense array of numbers: {error}") from None
+            hint = _RAGGED_ADVICE * is_ragged(listed(value))
+            raise TypeError(f"{name} must be a dense array of numbers: {error}{hint}") from None
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool)):
         raise TypeError(
             f"{name} must hold real numbers, not {array.dtype}. Encode text as integers, or use "
@@ -89,18 +96,14 @@ def patterns(net: Network, x: Any, name: str) -> Any:
     return x
 
 
-def make_rows(
-    x: Any, y: Any, weights: Any, loss: LossFunction, output: Any, checks: Checks, name: str = "y"
-) -> Rows:
-    """Pair patterns with targets that suit the loss and the network's ``output``."""
-    y = as_array(y, name)
+def targets(x: Any, y: Any, loss: LossFunction, output: Any, checks: Checks, name: str) -> Any:
+    """The targets of the patterns ``x``, as they suit the loss and the network's ``output``."""
     if y.shape[:1] != x.shape[:1]:
         raise ValueError(f"{name} has shape {y.shape}, but there are {len(x)} patterns")
     if jnp.issubdtype(y.dtype, jnp.floating):
         y = cast(y, working_dtype([x, output]))
-    checks.finite(y, name)
-    y = _targets(y, loss, output, checks, name) if isinstance(loss, Loss) else canonical(y, name)
-    return Rows(Pattern(x), y, None if weights is None else _weights(weights, len(x), checks))
+    checks.finite(y, name, ", or mask it: np.ma.masked_invalid(y)")
+    return _targets(y, loss, output, checks, name) if isinstance(loss, Loss) else canonical(y, name)
 
 
 def _targets(y: Any, loss: Loss, output: Any, checks: Checks, name: str) -> Any:
@@ -125,11 +128,14 @@ def _targets(y: Any, loss: Loss, output: Any, checks: Checks, name: str) -> Any:
             y,
             lambda xp, labels: (labels >= 0) & (labels < classes) & (labels == xp.floor(labels)),
             f"{name} has a label in row {{row}} that is not one of 0 to {classes - 1}; number the "
-            f"{classes} classes from 0",
+            f"{classes} classes from 0. {_MASK_ADVICE}",
         )
         return y.astype(np.int32)
     if loss.targets != "values":
-        message = f"{name} has a value outside [0, 1] in row {{row}}; {loss} needs labels 0 and 1"
+        message = (
+            f"{name} has a value outside [0, 1] in row {{row}}; {loss} needs labels 0 and 1. "
+            f"{_MASK_ADVICE}"
+        )
         checks.rows(y, lambda _, shares: (shares >= 0) & (shares <= 1), message)
     if by_class:
         message = f"{name} is not one-hot in row {{row}}: {loss} needs rows that add up to 1"
@@ -142,12 +148,16 @@ def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(side for side in shape if side != 1)
 
 
-def _weights(weights: Any, count: int, checks: Checks) -> Any:
-    weights = as_array(weights, "sample_weight")
+def row_weights(weights: Any, counted: Any, count: int, checks: Checks) -> Any:
+    """Weights of mean one, which are zero for the rows that are not ``counted``."""
+    if weights is None and counted is None:
+        return None
+    weights = np.ones(count) if weights is None else as_array(weights, "sample_weight")
     if squeezed(weights.shape) != squeezed((count,)):
         raise ValueError(f"sample_weight has shape {weights.shape}, but there are {count} patterns")
     weights = (weights if is_traced(weights) else np.asarray(weights)).reshape(count).astype(float)
     checks.finite(weights, "sample_weight")
     checks.rows(weights, lambda _, w: w >= 0, "sample_weight is negative in row {row}")
+    weights = weights if counted is None else weights * counted.astype(float)
     checks.rows(weights.sum()[None], lambda _, total: total > 0, "sample_weight is all zeros")
     return canonical(weights / weights.mean())

@@ -12,13 +12,17 @@ from jax import Array
 from jaxadapt.engines.jaxpr import cache, dataflow, snapshot
 from jaxadapt.engines.jaxpr.guards import Guarded, guards_a_loop
 from jaxadapt.networks.base import Network, Pattern
-from jaxadapt.networks.batch import Model, Rows
+from jaxadapt.networks.batch import Model, Rows, Ticks
 from jaxadapt.networks.losses import Loss, LossFunction
 from jaxadapt.networks.taps import Tap
 from jaxadapt.tasks import data
+from jaxadapt.tasks.samples import Samples, align
 from jaxadapt.tasks.space import KEY
 from jaxadapt.tasks.trainable import BATCH_NORM_ADVICE, Trainable, partition_of
 from jaxadapt.trees import Parts, Tree, is_array, shapes
+
+_PROBED_TICKS = 4  # Too few for a chaotic network to amplify rounding.
+_ROUNDING = {2: 3e-2, 4: 1e-4}  # Relative, by the bytes of a number.
 
 
 class ModelShapes(NamedTuple):
@@ -146,13 +150,53 @@ def count_starts(net: Network, params: Tree) -> int | None:
 
 
 def rows_for(
-    made: ModelShapes, x: Any, y: Any, weights: Any, checks: data.Checks, name: str = "y"
+    made: ModelShapes, aligned: Samples, weights: Any, checks: data.Checks, prefix: str = ""
 ) -> Rows:
     """The data as this model reads them, with the targets checked."""
+    x, y, lengths, counted = aligned
     x = data.cast(x, made.x_dtype)
-    rows = data.make_rows(x, y, weights, made.model.loss, made.output, checks, name)
-    _check_loss(made, rows.targets)
+    y = data.targets(x, y, made.model.loss, made.output, checks, f"{prefix}y")
+    if counted is not None and made.model.net.sequential:
+        y, counted = Ticks(y, counted), counted.any(1)
+    return Rows(Pattern(x, length=lengths), y, data.row_weights(weights, counted, len(x), checks))
+
+
+def checked_rows(
+    made: ModelShapes, params: Tree, given: Samples, checks: data.Checks, prefix: str = ""
+) -> Rows:
+    """The same from data that have only been read, with every check."""
+    aligned = align(made.model, made.output.shape, given, checks, prefix)
+    rows = rows_for(made, aligned, None, checks, prefix)
+    check_model(made, params, rows, checks)
+    checks.finite(rows.patterns.x, f"{prefix}x")
     return rows
+
+
+def check_model(made: ModelShapes, params: Tree, rows: Rows, checks: data.Checks) -> None:
+    """Refuse a user's loss or network that does not suit these rows."""
+    _check_loss(made, rows.target_values)
+    if rows.patterns.length is not None and not made.model.net.recurrent:
+        check_causal(made, params, rows.patterns.x[rows.patterns.length.argmax()], checks)
+
+
+def check_causal(made: ModelShapes, params: Tree, sequence: Any, checks: data.Checks) -> None:
+    """Refuse a network whose outputs padding would change, by running it on a few first ticks."""
+    net, partition, key = made.model.net, made.model.partition, jax.random.key(0)
+    free, frozen = partition.split(net.init(key) if params is None else params)
+    # Weights that start at zero would hide a path.
+    free = jax.tree.map(lambda x: x + 0.1 * jax.random.uniform(key, x.shape, x.dtype), free)
+    ticks, params = min(-(-len(sequence) // 2), _PROBED_TICKS), partition.merge(free, frozen)
+    first, whole = (net.apply(params, some) for some in (sequence[:ticks], sequence))
+    advice = "Train it on sequences of one length, and mask the targets of your own padding."
+    if len(whole) != len(sequence):
+        raise ValueError(f"unequal lengths need an output for each tick of x. {advice}")
+    first, whole = (jnp.asarray(some[:ticks], float) for some in (first, whole))
+    rounding = _ROUNDING.get(made.output.dtype.itemsize, _ROUNDING[4]) * abs(whole).max()
+    checks.rows(
+        (abs(first - whole) > rounding)[None],
+        lambda _, differs: ~differs,
+        f"the network's output depends on later ticks, so padding would change it. {advice}",
+    )
 
 
 def _could_broadcast(output: tuple[int, ...], target: tuple[int, ...]) -> bool:
@@ -166,7 +210,10 @@ def _check_loss(made: ModelShapes, targets: Any) -> None:
     if isinstance(model.loss, Loss):
         return
     if model.net.sequential and target.shape[:1] != made.output.shape[:1]:
-        raise ValueError(f"y has shape {targets.shape}; a sequence needs a target at each tick")
+        raise ValueError(
+            f"y has shape {targets.shape}; a sequence needs a target at each tick, or one for all "
+            "of it, as y[:, None]"
+        )
     first = int(model.net.sequential)
     if _could_broadcast(made.output.shape[first:], target.shape[first:]):
         raise ValueError(

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxadapt.networks.base import Network
-from jaxadapt.networks.batch import Batch, Model, Rows
+from jaxadapt.networks.batch import Batch, Model, Rows, Ticks
 from jaxadapt.networks.losses import Loss, squared_error
 from jaxadapt.tasks.data import Checks, cast
 from jaxadapt.trees import Tree, is_traced
@@ -43,7 +43,7 @@ def _measure(xp: Any, values: Any, weights: Any) -> Columns:
     table = values.reshape(-1, values.shape[-1])
     count, width = table.shape
     weights = xp.ones(len(values), values.dtype) if weights is None else weights
-    roots = xp.repeat(xp.sqrt(weights).astype(values.dtype), count // len(values))
+    roots = xp.repeat(xp.sqrt(weights).astype(values.dtype).ravel(), count // weights.size)
     centre = table[xp.argmax(roots)]
     sample = np.linspace(0, count - 1, min(count, _SAMPLE)).astype(np.int32)
     size = xp.where(roots[sample, None] > 0, abs(table[sample] - centre[None]), 0).max(0)
@@ -72,7 +72,7 @@ _measure_on_device = jax.jit(functools.partial(_measure, jnp))
 
 
 def measure(values: Any, weights: Any) -> Columns:
-    """The statistics of the last axis, for weights of mean one; in NumPy unless traced."""
+    """The statistics of the last axis, for leading weights of mean one; NumPy unless traced."""
     if isinstance(values, np.ndarray) and values.dtype == np.float64:  # JAX might narrow these.
         return _measure(np, values, weights)
     with jax.ensure_compile_time_eval():
@@ -102,9 +102,9 @@ def _check_resolution(raw: Any, weights: Any, columns: Columns, name: str) -> No
     if raw.dtype == dtype and columns.varies.any():  # Then the others are constants with noise.
         return
     blurred = columns.deviation < 64 * np.finfo(dtype).eps * abs(columns.mean)
-    counted = slice(None) if weights is None else np.asarray(weights) > 0
+    counted = np.ones(len(raw), bool) if weights is None else np.asarray(weights).ravel() > 0
     for column in np.flatnonzero(blurred):
-        exact = np.asarray(raw).reshape(len(raw), -1, len(blurred))[counted, :, column]
+        exact = np.asarray(raw).reshape(len(counted), -1, len(blurred))[counted, :, column]
         if np.ptp(exact.astype(float)) > 1e-13 * abs(columns.mean[column]):
             raise ValueError(
                 f"{name} varies too little about its mean of {columns.mean[column]:.3g} in column "
@@ -170,7 +170,9 @@ class Scaling(NamedTuple):
         if self.y is None:
             return Batch(model, frozen, rows)
         if model.loss == squared_error:
-            rows = rows._replace(targets=self.y.standardise(rows.targets))
+            y = self.y.standardise(rows.target_values)
+            ticks = isinstance(rows.targets, Ticks)
+            rows = rows._replace(targets=rows.targets._replace(values=y) if ticks else y)
             return Batch(model, frozen, rows, jnp.square(self.y.scale))
         loss, (shift, scale) = model.loss, self.y  # A user's loss is given raw outputs.
         model = dataclasses.replace(model, loss=lambda o, target: loss(o * scale + shift, target))
@@ -197,6 +199,14 @@ def _aims_at_targets(model: Model, targets: Any, units: Affine) -> Any:
         return ((at < above) & (at < below)).astype(np.float32).mean() > 0.9
 
 
+def _weights(rows: Rows, at_output: bool) -> Any:
+    """The weight of each row, or of each tick if only some are in use."""
+    if (used := rows.ticks_in_use(at_output)) is None or rows.weights is None:
+        return rows.weights
+    weights = rows.weights[:, None] * used.astype(rows.weights.dtype)
+    return weights / weights.mean()
+
+
 def choose_scaling(
     model: Model, outputs: int, rows: Rows, raw_x: Any, raw_y: Any, checks: Checks
 ) -> Scaling:
@@ -206,21 +216,20 @@ def choose_scaling(
     """
     net, x, y = model.net, None, None
     if net.first_input_row is not None:
-        columns = _examine(raw_x, rows.patterns.x, rows.weights, checks, "x")
+        columns = _examine(raw_x, rows.patterns.x, _weights(rows, at_output=False), checks, "x")
         # Centring is folded into the first bias, so that must be free to change.
         x = affine(columns, one_scale=False, centred=model.partition.like[0]["b"] is not None)
     else:
         checks.finite(rows.patterns.x, "x")
     own = not isinstance(model.loss, Loss)
     if net.has_linear_output and (model.loss == squared_error or own):
-        targets = rows.targets.reshape(
-            len(rows.targets), *rows.targets.shape[1 : 1 + net.sequential], -1
-        )
+        targets = rows.target_values.reshape(*rows.target_values.shape[: 1 + net.sequential], -1)
         if targets.shape[-1] != outputs:
             return Scaling(x)
         values = cast(targets, rows.patterns.x.dtype)
-        y = affine(_examine(raw_y, values, rows.weights, checks, "y"), one_scale=True)
-        aims = y is None or not own or _aims_at_targets(model, rows.targets, y)
+        columns = _examine(raw_y, values, _weights(rows, at_output=True), checks, "y")
+        y = affine(columns, one_scale=True)
+        aims = y is None or not own or _aims_at_targets(model, rows.target_values, y)
         if is_traced(aims) and y is not None:
             y = Affine(jnp.where(aims, y.shift, 0), jnp.where(aims, y.scale, 1))
         elif not aims:

@@ -16,7 +16,7 @@ from jaxadapt.engines.compiler import own_settings
 from jaxadapt.networks.base import Network
 from jaxadapt.networks.batch import Layout, Model, Rows
 from jaxadapt.networks.losses import LossFunction, squared_error
-from jaxadapt.tasks import data, models
+from jaxadapt.tasks import data, models, samples
 from jaxadapt.tasks.base import ScoredTask
 from jaxadapt.tasks.data import Checks
 from jaxadapt.tasks.models import ModelShapes, Trainable
@@ -215,21 +215,22 @@ def supervised(
     True
     """
     models.check_network(net, loss)
-    raw = data.patterns(net, x, "x")
+    given, checks = samples.read(net, x, y), Checks()
     starts = None if params is None else models.count_starts(net, params)
     one = jax.tree.map(lambda v: v[0] if is_array(v) else v, params) if starts else params
-    shaped = models.read_model(net, loss, one, trainable, raw)
+    shaped = models.read_model(net, loss, one, trainable, given.x)
 
-    checks, y = Checks(), data.as_array(y, "y")
-    rows = models.rows_for(shaped, _on_device(raw, shaped), y, sample_weight, checks)
+    raw = samples.align(shaped.model, shaped.output.shape, given, checks)
+    rows = models.rows_for(shaped, raw._replace(x=_on_device(raw.x, shaped)), sample_weight, checks)
+    models.check_model(shaped, one, rows, checks)
     if standardise:
         coordinates = choose_scaling(
-            shaped.model, (1, *shaped.output.shape)[-1], rows, raw, y, checks
+            shaped.model, (1, *shaped.output.shape)[-1], rows, raw.x, raw.y, checks
         )
     else:
         coordinates = Scaling()
         checks.finite(rows.patterns.x, "x")
-    held_out = None if validation is None else _validation(shaped, validation, checks)
+    held_out = None if validation is None else _validation(shaped, one, validation, checks)
 
     partition = shaped.model.partition
     size = rows.size if batch_size is None else whole_number(batch_size, "batch_size")
@@ -258,12 +259,9 @@ def _on_device(x: Any, shaped: ModelShapes) -> Array:
         return jax.device_put(x)
 
 
-def _validation(shaped: ModelShapes, validation: Any, checks: Checks) -> Rows:
+def _validation(shaped: ModelShapes, params: Tree, validation: Any, checks: Checks) -> Rows:
     if not isinstance(validation, tuple | list) or len(validation) != 2:
         raise TypeError("validation must be a pair (x, y)")
-    net = shaped.model.net
-    x = data.patterns(net, validation[0], "validation x")
-    shaped = shaped._replace(output=models.output_for(shaped, x))
-    rows = models.rows_for(shaped, x, validation[1], None, checks, "validation y")
-    checks.finite(rows.patterns.x, "validation x")
-    return rows
+    given = samples.read(shaped.model.net, validation[0], validation[1], "validation ")
+    shaped = shaped._replace(output=models.output_for(shaped, given.x))
+    return models.checked_rows(shaped, params, given, checks, "validation ")

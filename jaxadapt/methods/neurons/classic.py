@@ -131,8 +131,8 @@ class ThreeStages(Method):
         sites, structure = jax.tree.flatten(trace.pre_activations)
         # An offset is held over the ticks, so it answers to their mean input after the warm-up.
         inputs = [
-            z.reshape(-1, z.shape[-1])[net.warm_up :].mean(0)
-            for z in net.layer_inputs(row.patterns, trace)
+            row.weigh_ticks(z.reshape(-1, z.shape[-1])[net.warm_up :], site > 0).mean(0)
+            for site, z in enumerate(net.layer_inputs(row.patterns, trace))
         ]
         dtype, none = state.path.dtype, jnp.zeros_like(state.path)
         step_size = value_at(self.step_size, time, dtype)

@@ -81,5 +81,6 @@ def along_directions(
 def _credit(changes: Array, reached: Array, discount: Array) -> Array:
     """Each tick's share of the changes of the loss, given which ticks the middle one reaches."""
     middle = len(reached) // 2
-    onward = discounted(changes, jnp.where(reached[middle + 1 :].any(), discount, 0))
+    lasts = reached[middle + 1 :].any() | ~reached.any()  # In padding, it reaches none.
+    onward = discounted(changes, jnp.where(lasts, discount, 0))
     return jnp.where(reached[:middle].any(), changes.sum(1, keepdims=True), onward)

@@ -106,7 +106,7 @@ class RidgeFit(NamedTuple):
         # Hiding the inputs of frozen weights fits the others as well as they can do alone.
         w, b = (float(trained[name] is not None) for name in "wb")
         z = jnp.concatenate([w * inputs, jnp.full_like(inputs[..., :1], b)], -1)
-        gram = _mean_outer(rows.weigh(z), z)
+        gram = _mean_outer(rows.weigh(rows.weigh_ticks(z, tuning is _READOUT)), z)
         gram = before.gram + offsets.share(rows.size, _GRAM_MEMORY) * (gram - before.gram)
         if self.rule in (None, "least_squares"):
             ridge = tuning.ridge * offsets.remaining**tuning.ridge_power

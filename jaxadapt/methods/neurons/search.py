@@ -120,7 +120,7 @@ class NeuronSearch(Method):
 
         groups = _deal(noise.derive(key, count), batch.rows, count)
         state, (losses, sizes) = lax.scan(learn, state, (jnp.arange(count), groups))
-        loss = losses.mean() * (groups.targets.shape[1] * count / batch.rows.size)
+        loss = losses.mean() * (groups.patterns.x.shape[1] * count / batch.rows.size)
         return state, descent.report(batch, loss, sizes.max(), costs[0])
 
     def _learn(

@@ -45,7 +45,7 @@ class Sweeps(NamedTuple):
     def estimate(self, key: Array, batch: Batch, point: Tree, offsets: Offsets) -> Estimate:
         """Search each site that a trained leaf feeds."""
         params, dtype = batch.params(point), offsets.sizes.dtype
-        trace, target = batch.trace(params), batch.rows.targets[0]
+        trace, target = batch.trace(params), batch.first_row.targets
         smooth_loss = has_derivative(lambda o: batch.model.score(o, target), trace.output[0])
         found, wanted, least, hard = [], [], [], []
         for site, trained in enumerate(reachability.feeding_leaves(batch, point)):

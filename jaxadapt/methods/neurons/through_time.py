@@ -14,7 +14,7 @@ from jaxadapt import noise
 from jaxadapt.methods import descent, reachability
 from jaxadapt.methods.neurons.offsets import INFORMATIVE, LARGEST, LEAST_TOGETHER, Estimate, Offsets
 from jaxadapt.networks.base import Trace
-from jaxadapt.networks.batch import Batch
+from jaxadapt.networks.batch import Batch, Rows
 from jaxadapt.trees import Tree, working_dtype
 
 _SECANT_DAMPING = 0.01  # Of the mean squared change of the output.
@@ -80,7 +80,7 @@ def search(key: Array, batch: Batch, params: Tree, step_sizes: Array, discount: 
     changes = rows.weigh((losses[0] - losses[1]).astype(dtype) / 2)
     changes = jnp.where(jnp.isfinite(changes), changes, 0)
     moves = (traces.output[0] - traces.output[1]).astype(dtype).reshape(*changes.shape, -1) / 2
-    errors = _secant(changes, moves)
+    errors = _secant(changes, moves, rows)
     informative = (changes != 0).any(1).astype(dtype).mean()
 
     readout = [errors.reshape(site.shape) for site in sites[1:]]
@@ -96,13 +96,14 @@ def _inverse(value: Array) -> Array:
     return jnp.where(value > 0, 1 / value, 0)
 
 
-def _secant(changes: Array, moves: Array) -> Array:
+def _secant(changes: Array, moves: Array, rows: Rows) -> Array:
     """The loss's slope along the move that the output was seen to make, whatever caused it.
 
     So the neurons' offsets, which would be noise to the readout, are its trial too.
     """
     squares = jnp.square(moves).sum(-1)
-    return moves * (changes * _inverse(squares + _SECANT_DAMPING * squares.mean()))[..., None]
+    usual = rows.weigh_ticks(squares[..., None], at_output=True).mean()
+    return moves * (changes * _inverse(squares + _SECANT_DAMPING * usual))[..., None]
 
 
 def discounted(changes: Array, discount: Array) -> Array:
