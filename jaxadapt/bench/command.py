@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jaxadapt.bench import device, reports, workloads
 from jaxadapt.bench.measure import Measurement, measure
-from jaxadapt.engines.choice import NAMES
+from jaxadapt.engines.choice import NAMES, Unsuitable
 
 _REPEATS, _QUICK_REPEATS = 7, 5
 
@@ -86,10 +86,13 @@ def _run(quick: bool, engine: str, out: Path | None) -> int:
     measurements = []
     for workload in workloads.QUICK if quick else workloads.FULL:
         asked = engine if workload.method == "weight_search" else "auto"
-        measurements.append(
-            measure(workload, ceilings, _QUICK_REPEATS if quick else _REPEATS, asked)
-        )
-        _show(measurements[-1])
+        try:
+            measured = measure(workload, ceilings, _QUICK_REPEATS if quick else _REPEATS, asked)
+        except Unsuitable as error:
+            _row(workload.name, f"not run: {error}", *[""] * 5)
+            continue
+        measurements.append(measured)
+        _show(measured)
     if out:
         setup = {"device": name, "versions": versions, "precision": precision}
         reports.write(out, setup | {"ceilings": ceilings._asdict()}, measurements)

@@ -19,6 +19,8 @@ NAMES = ("auto", "vmap", "lanes", "fused", "fused-interpret")
 _MOST_FOR_LANES = 1000  # Parameters; beyond this, matrix products win.
 _LANES, _FEWEST_FOR_LANES = 64, 16  # Part-filled vectors are slower than one restart at a time.
 _TINY, _CACHE = 2**12, 2**20
+_HOPPER = 9.0
+_MOST_IN_KERNEL = 512  # Twice a thread's registers. The rest spill, and compiling takes minutes.
 _CGROUP_LIMITS = (
     Path("/sys/fs/cgroup/memory.max"),
     Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
@@ -32,6 +34,7 @@ class Workload(NamedTuple):
     parameters: int
     elementwise: bool
     """Whether a step is mostly small elementwise work, rather than matrix products."""
+    state_bytes: int
     step_bytes: int
     """What a step keeps touching."""
     peak_bytes: int
@@ -165,18 +168,39 @@ def _container_limit() -> float:
     return min((int(text) for text in texts if text.isdigit()), default=math.inf)
 
 
+class Unsuitable(ValueError):
+    """The engine that was named cannot run this problem here."""
+
+
+def candidates(name: str, workload: Workload, device: Any) -> list[str]:
+    """The engines that ``name`` may stand for, the likelier first."""
+    if name != "auto":  # It is never the fused kernel, which has not been run on a GPU.
+        return [name]
+    small = workload.elementwise and workload.parameters <= _MOST_FOR_LANES
+    if not small or workload.calls_python:
+        return ["vmap"]
+    return ["lanes"] if device.platform == "cpu" else ["vmap", "lanes"]
+
+
+def _check_kernel(workload: Workload, device: Any) -> None:
+    capability = getattr(device, "compute_capability", None) if device.platform == "gpu" else None
+    if not str(capability).replace(".", "").isdigit() or float(str(capability)) < _HOPPER:
+        raise Unsuitable(
+            f'engine="fused" needs an NVIDIA GPU, Hopper or later, and this is {device.device_kind}'
+            '; use engine="auto", or "fused-interpret" to test the kernel anywhere'
+        )
+    if workload.state_bytes > 4 * _MOST_IN_KERNEL:
+        raise Unsuitable(
+            f'engine="fused" holds at most {_MOST_IN_KERNEL} numbers for each restart, and this '
+            f'search keeps {workload.state_bytes // 4:,}; use engine="auto"'
+        )
+
+
 def choose(name: str, workload: Workload, restarts: int, devices: list[Any]) -> Engine:
     """The engine called ``name``, with blocks that suit the work and fit in memory."""
-    on_cpu = devices[0].platform == "cpu"
-    if name == "auto":
-        # On a card, lanes launch more kernels than vmap, and the fused kernel has not been run.
-        small = workload.elementwise and workload.parameters <= _MOST_FOR_LANES
-        name = "lanes" if on_cpu and small and not workload.calls_python else "vmap"
-    if name == "fused" and devices[0].platform != "gpu":
-        raise ValueError(
-            'engine="fused" needs an NVIDIA GPU (Hopper or later); use engine="auto", or '
-            '"fused-interpret" to test the kernel anywhere'
-        )
+    name, on_cpu = candidates(name, workload, devices[0])[0], devices[0].platform == "cpu"
+    if name == "fused":
+        _check_kernel(workload, devices[0])
     # A user's Python code need not be safe to call from several threads.
     devices = devices[: 1 if workload.calls_python else restarts]
     fitting = max(1, int(min(memory(devices[0]) / 8 / workload.peak_bytes, 2**31)))

@@ -11,7 +11,7 @@ from jaxadapt.contents import contents
 from jaxadapt.engines import blocks, choice, hosts
 from jaxadapt.engines.choice import Engine
 from jaxadapt.engines.jaxpr.snapshot import digest
-from jaxadapt.runtime import kernel
+from jaxadapt.runtime import kernel, launches
 from jaxadapt.runtime.checkpoints import Checkpoint, Saved
 from jaxadapt.runtime.plan import Plan
 from jaxadapt.runtime.progress import Progress
@@ -26,9 +26,13 @@ def engine_for(plan: Plan, saved: Saved | None = None) -> Engine:
     """The engine that runs this process's share of a plan."""
     count, checkpoint = len(hosts.share(len(plan.seeds))), plan.options.checkpoint
     workload = plan.signature.analysis.workload
-    engine = choice.choose(plan.options.engine, workload, count, choice.local_devices())
+    devices = choice.local_devices()
+    names = choice.candidates(plan.options.engine, workload, devices[0])
+    engines = [choice.choose(name, workload, count, devices) for name in names]
     if checkpoint is not None and saved is not None:
-        engine = _recorded_engine(engine, saved, count, checkpoint)
+        engine = _recorded_engine(engines[0], saved, count, checkpoint)
+    else:
+        engine = launches.fewest(plan.signature, engines)
     return (
         kernel.verified(plan.job, plan.method, plan.signature, engine)
         if engine.is_fused

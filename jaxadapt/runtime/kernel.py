@@ -2,18 +2,25 @@
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
 from jaxadapt.core import Method
 from jaxadapt.engines import choice
 from jaxadapt.engines.choice import Engine
+from jaxadapt.runtime import chunks
+from jaxadapt.runtime.chunks import Chunk, Step
 from jaxadapt.runtime.runner import Runner
 from jaxadapt.runtime.signatures import Signature
-from jaxadapt.search.restart import Job
+from jaxadapt.search.restart import Job, Run
+from jaxadapt.trees import ravel
 
 _STEPS = 16  # Enough to mirror a trial and to follow each average.
 _AGREEING = 0.9  # Rounding may flip a decision in a few restarts.
@@ -27,7 +34,7 @@ def explained() -> Iterator[None]:
     try:
         yield
     except NotImplementedError as error:
-        raise ValueError(
+        raise choice.Unsuitable(
             f'this engine cannot run the problem ({error}); use engine="auto"'
         ) from error
 
@@ -44,13 +51,32 @@ def verified(job: Job, method: Method, signature: Signature, engine: Engine) -> 
                 _first_steps(job, method, signature, one, engine.width)
                 for one in (engine, reference)
             ]
-        size = np.abs(points[1]).max(1, keepdims=True)
-        close = np.abs(points[0] - points[1]) <= 1e-4 * size
-        _verdicts[case] = close.all(1).mean() >= _AGREEING
+        _verdicts[case] = bool(_agree(*points))
     if _verdicts[case]:
         return engine
     warnings.warn("the fused kernel disagrees with vmap here, so vmap is used", stacklevel=2)
     return reference
+
+
+def run_chunk(engine: Engine, job: Job, step: Step, chunk: Chunk, runs: Run) -> tuple[Run, dict]:
+    """`chunks.run_chunk` under a caller's ``jit``, where the check is part of the program."""
+    if not engine.is_fused:
+        return chunks.run_chunk(engine, job, step, chunk, runs)
+    engines, steps = (engine, dataclasses.replace(engine, name="vmap")), jnp.int32(_STEPS)
+
+    def first_steps(engine: Engine) -> Array:
+        loop = functools.partial(chunks.run_steps, step, engine, jnp.int32(0), steps)
+        after = chunks.along(engine.map_loop(loop), engine.axis)(runs)
+        return jax.vmap(lambda run: ravel(job.parts(run)[0]))(after)
+
+    branches = (functools.partial(chunks.run_chunk, one, job, step, chunk) for one in engines)
+    with explained():
+        return lax.cond(_agree(*map(first_steps, engines)), *branches, runs)
+
+
+def _agree(points: Any, expected: Any) -> Any:
+    close = abs(points - expected) <= 1e-4 * abs(expected).max(1, keepdims=True)
+    return close.all(1).astype(np.float32).mean() >= _AGREEING
 
 
 def _first_steps(

@@ -15,6 +15,7 @@ from jaxadapt.runtime import chunks
 from jaxadapt.runtime.chunks import SCAN_LENGTH, Chunk
 from jaxadapt.runtime.signatures import TIME, Signature
 from jaxadapt.search.restart import Job, Run
+from jaxadapt.search.status import RUNNING
 from jaxadapt.trees import Tree, size_in_bytes
 
 _MOST_SLOTS, _SLOTS_BYTES = 32, 2**20  # Each call fills all its slots, so they must stay small.
@@ -27,35 +28,52 @@ Advanced = tuple[list, dict[str, np.ndarray], Array]
 class Programs(abc.ABC):
     """Compiled functions of the job's leaves and one block, as flat lists, which keeps calls cheap.
 
-    A subclass says how a block advances. All its programs compile at once, the longest first.
+    A subclass says how a block advances. Each program begins to compile when it is first named.
     """
 
-    steps: Compiling
-    """The program in which nearly all the time goes."""
-
     def __init__(self, signature: Signature, engine: Engine) -> None:
-        self._signature, self._engine, analysis = signature, engine, signature.analysis
-        self._analysis = analysis
-        room = _SLOTS_BYTES // (engine.width * size_in_bytes(analysis.end.record))
+        self._signature, self._engine, self._analysis = signature, engine, signature.analysis
+        room = _SLOTS_BYTES // (engine.width * size_in_bytes(self._analysis.end.record))
         self.slots = max(1, min(room, _MOST_SLOTS))
-        self._compile_steps()
+
+    def prepare(self) -> list[Compiling]:
+        """Compile all at once what every run needs, the longest first."""
+        return [self.steps, self.start, self.finish]
+
+    @property
+    @abc.abstractmethod
+    def steps(self) -> Compiling:
+        """The program in which nearly all the time goes."""
+
+    @abc.abstractmethod
+    def advance(self, job: Job, shared: list, chunk: Chunk, state: list) -> Advanced:
+        """Take a block through a chunk. ``shared`` is the job's leaves, on the devices."""
+
+    @functools.cached_property
+    def start(self) -> Compiling:
+        """From seeds and the method's settings to a block, and its faults."""
 
         def start(job: Job, _: None, block: tuple) -> tuple[list, Array]:
-            runs, faults = engine.map(functools.partial(analysis.start, job))(*block)
+            runs, faults = self._engine.map(functools.partial(self._analysis.start, job))(*block)
             return jax.tree.leaves(runs), faults
 
-        def finish(job: Job, _: None, runs: Run) -> list:
-            return jax.tree.leaves(engine.map(functools.partial(analysis.finish, job))(runs))
+        return self._compile(start, block=(TIME, self._signature.method))
 
-        self.start = self._compile(start, block=(TIME, signature.method))
-        self.finish = self._compile(finish)
+    @functools.cached_property
+    def finish(self) -> Compiling:
+        """What each restart leaves."""
+        return self._compile_each(self._analysis.finish)
 
     @functools.cached_property
     def parts(self) -> Compiling:
         """The current parameters, which only a checkpoint needs."""
-        return self._compile(
-            lambda job, _, runs: jax.tree.leaves(self._engine.map(job.parts)(runs))
-        )
+        return self._compile_each(Job.parts)
+
+    def _compile_each(self, function: Callable[[Job, Run], Tree]) -> Compiling:
+        def each(job: Job, _: None, runs: Run) -> list:
+            return jax.tree.leaves(self._engine.map(functools.partial(function, job))(runs))
+
+        return self._compile(each)
 
     def _compile(
         self, function: Callable, times: Any = None, block: Tree = None, updates: bool = False
@@ -77,18 +95,14 @@ class Programs(abc.ABC):
         wide = [jax.ShapeDtypeStruct((self._engine.width, *x.shape), x.dtype) for x in leaves]
         return self._engine.compile(flat, job_leaves + jax.tree.leaves(times), wide, updates)
 
-    @abc.abstractmethod
-    def _compile_steps(self) -> None: ...
-
-    @abc.abstractmethod
-    def advance(self, job: Job, shared: list, chunk: Chunk, state: list) -> Advanced:
-        """Take a block through a chunk. ``shared`` is the job's leaves, on the devices."""
-
 
 class Looped(Programs):
     """For a CPU: a chunk is one call."""
 
-    def _compile_steps(self) -> None:
+    @functools.cached_property
+    def steps(self) -> Compiling:
+        """A whole chunk."""
+
         def advance(job: Job, times: Array, runs: Run) -> tuple[list, dict, Array]:
             step = functools.partial(self._analysis.step, job)
             chunk = Chunk(times[0], times[1], times[2], times[3:])
@@ -96,7 +110,7 @@ class Looped(Programs):
             return jax.tree.leaves(runs), records, runs.stop_state.running
 
         times = jax.ShapeDtypeStruct((3 + self.slots,), np.int32)
-        self.steps = self._compile(advance, times, updates=True)
+        return self._compile(advance, times, updates=True)
 
     def advance(self, job: Job, shared: list, chunk: Chunk, state: list) -> Advanced:
         """One call, which fills all the slots."""
@@ -110,37 +124,48 @@ class Looped(Programs):
 class Queued(Programs):
     """For an accelerator: a chunk is a queue of calls, and the host waits only at its end."""
 
-    def _compile_steps(self) -> None:
-        engine, times = self._engine, jax.ShapeDtypeStruct((2,), np.int32)
+    def prepare(self) -> list[Compiling]:
+        """And those between the scans."""
+        return [*super().prepare(), self.single, *self.reviews, self.observe]
 
-        def stepping(length: int | None) -> Compiling:
-            def steps(job: Job, times: Array, runs: Run) -> tuple[list, Array]:
-                step = functools.partial(self._analysis.step, job)
-                if length is None:
-                    loop = functools.partial(chunks.run_steps, step, engine, times[0], times[1])
-                else:
-                    loop = functools.partial(chunks.scan_steps, step, length, times[0])
-                runs = chunks.along(engine.map_loop(loop), engine.axis)(runs)
-                return jax.tree.leaves(runs), runs.stop_state.running
+    @functools.cached_property
+    def steps(self) -> Compiling:
+        """A scan of steps. The fused kernel holds its loop, so that may have any length."""
+        return self._stepping(None if self._engine.is_fused else SCAN_LENGTH)
 
-            return self._compile(steps, times, updates=True)
+    @functools.cached_property
+    def single(self) -> Compiling:
+        """One step."""
+        return self.steps if self._engine.is_fused else self._stepping(1)
 
-        def reviewing(index: int) -> Compiling:
-            def review(job: Job, _: None, runs: Run) -> tuple[list, Array]:
-                runs = engine.map(job.reviews(runs.method)[index].apply)(runs)
-                return jax.tree.leaves(runs), runs.stop_state.running
+    @functools.cached_property
+    def reviews(self) -> list[Compiling]:
+        """One for each of the job's."""
 
-            return self._compile(review, updates=True)
+        def review(index: int, job: Job, _: None, runs: Run) -> Run:
+            return self._engine.map(job.reviews(runs.method)[index].apply)(runs)
 
-        def observe(job: Job, _: None, runs: Run) -> dict[str, Array]:
-            return engine.map(job.observe)(runs)
-
-        # The fused kernel holds its loop, so the length of that need not be known.
-        self.steps = stepping(None if engine.is_fused else SCAN_LENGTH)
-        self._single = self.steps if engine.is_fused else stepping(1)
         count = len(self._signature.job.reviews(self._signature.method))
-        self._reviews = [reviewing(index) for index in range(count)]
-        self._observe = self._compile(observe)
+        return [self._updating(functools.partial(review, index)) for index in range(count)]
+
+    @functools.cached_property
+    def observe(self) -> Compiling:
+        """The leaves of one record."""
+        return self._compile_each(Job.observe)
+
+    def _stepping(self, length: int | None) -> Compiling:
+        def steps(job: Job, times: Array, runs: Run) -> Run:
+            step, engine = functools.partial(self._analysis.step, job), self._engine
+            if length is None:
+                loop = functools.partial(chunks.run_steps, step, engine, times[0], times[1])
+            else:
+                loop = functools.partial(chunks.scan_steps, step, length, times[0])
+            return chunks.along(engine.map_loop(loop), engine.axis)(runs)
+
+        return self._updating(steps, jax.ShapeDtypeStruct((2,), np.int32))
+
+    def _updating(self, function: Callable[..., Run], times: Any = None) -> Compiling:
+        return self._compile(lambda *args: jax.tree.leaves(function(*args)), times, updates=True)
 
     def _calls(self, start: int, stop: int) -> list[tuple[Compiling, int]]:
         """The programs that make these steps, each with its first."""
@@ -148,27 +173,26 @@ class Queued(Programs):
             return [(self.steps, start)]
         rest = stop - (stop - start) % SCAN_LENGTH
         scans = [(self.steps, first) for first in range(start, rest, SCAN_LENGTH)]
-        return scans + [(self._single, first) for first in range(rest, stop)]
+        return scans + [(self.single, first) for first in range(rest, stop)]
 
     def advance(self, job: Job, shared: list, chunk: Chunk, state: list) -> Advanced:
         """Only the records that are due are computed, and only they leave the device."""
         periods = [int(review.period) for review in job.reviews(self._signature.method)]
-        start, records, running = int(chunk.start), [], None
+        start, records = int(chunk.start), []
         for slot, end in enumerate(map(int, chunk.stops)):
             for first, stop in chunks.segments(start, end, periods):
                 for program, time in self._calls(first, stop):
-                    state, running = program([*shared, np.array([time, stop], np.int32)], state)
-                for period, review in zip(periods, self._reviews, strict=True):
+                    state = program([*shared, np.array([time, stop], np.int32)], state)
+                for period, review in zip(periods, self.reviews, strict=True):
                     if stop % period == 0:
-                        state, running = review(shared, state)
+                        state = review(shared, state)
             start = end
-            records += [self._observe(shared, state)] if slot < chunk.recorded else []
-        if running is None:
-            running = jax.tree.unflatten(jax.tree.structure(self._analysis.run), state)
-            running = running.stop_state.running
-        records = jax.device_get(records)
-        taken = jax.tree.map(lambda *each: np.stack(each), *records) if records else {}
-        return state, taken, running
+            records += [self.observe(shared, state)] if slot < chunk.recorded else []
+        status = jax.tree.unflatten(jax.tree.structure(self._analysis.run), state).stop_state.status
+        status, records = jax.device_get((status, records))
+        names = sorted(self._analysis.end.record) if records else []
+        taken = dict(zip(names, map(np.stack, zip(*records, strict=True)), strict=True))
+        return state, taken, status == RUNNING
 
 
 def programs_for(signature: Signature, engine: Engine) -> Programs:

@@ -38,6 +38,7 @@ class Runner:
         self.job, self.engine, self.count, self.times = job, engine, count, times
         self.analysis = signature.analysis
         self.programs = programs_for(signature, engine)
+        self.programs.prepare()
         self.shared = jax.device_put(jax.tree.leaves(job), engine.sharding(False))
         self.may_stop = job.target is not None or job.patience is not None
         self.blocks: list[Block] = []

@@ -96,6 +96,7 @@ def analyse(job: Job, method: Method) -> Analysis:
     workload = Workload(
         parameters=sum(leaf.size for leaf in jax.tree.leaves(run.method.answer(run.state))),
         elementwise=isinstance(method, BlackBox),
+        state_bytes=size_in_bytes(run),
         step_bytes=size_in_bytes(run) + _largest_array(step.program),
         peak_bytes=2 * size_in_bytes(run) + 3 * max(map(_largest_array, code)),
         calls_python=any(map(snapshot.callbacks, code)),

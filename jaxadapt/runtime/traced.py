@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxadapt.core import Method
 from jaxadapt.engines import blocks, choice
-from jaxadapt.runtime import chunks, kernel
+from jaxadapt.runtime import kernel
 from jaxadapt.runtime.chunks import Chunk
 from jaxadapt.runtime.plan import Plan
 from jaxadapt.search.restart import End
@@ -30,8 +30,7 @@ def run(plan: Plan) -> tuple[End, dict]:
 
     def whole(block: tuple[Array, Method]) -> tuple[End, dict]:
         runs, _ = engine.map(functools.partial(analysis.start, job))(*block)
-        with kernel.explained():
-            runs, records = chunks.run_chunk(engine, job, step, chunk, runs)
+        runs, records = kernel.run_chunk(engine, job, step, chunk, runs)
         return engine.map(functools.partial(analysis.finish, job))(runs), records
 
     rows = blocks.padded_rows(count, engine.block)

@@ -12,6 +12,7 @@ from jaxadapt import bench
 from jaxadapt.bench import command, device, reports, workloads
 from jaxadapt.bench.measure import Measurement, measure
 from jaxadapt.bench.workloads import Workload
+from jaxadapt.engines import choice
 
 TINY = Workload("weight_search", (2, 3, 1), 8, 8, 20, 50)
 CEILINGS = device.Ceilings(1e11, 1e10)
@@ -157,3 +158,13 @@ def test_bad_options_are_refused_before_any_work(tmp_path, capsys):
     assert "no other option" in refusal(capsys, "--compare", missing, missing, "--quick")
     assert "--out must name a file" in refusal(capsys, "--out", missing)
     assert "--out must name a file" in refusal(capsys, "--out", str(tmp_path))
+
+
+def test_a_workload_that_the_engine_cannot_run_is_reported_and_the_rest_go_on(monkeypatch, capsys):
+    monkeypatch.setattr(workloads, "QUICK", (TINY, TINY._replace(method="backprop")))
+    monkeypatch.setattr(device, "measure_ceilings", lambda: CEILINGS)
+    monkeypatch.setattr(choice, "_HOPPER", math.inf)
+    assert bench.main(["--quick", "--engine", "fused"]) == 0
+    printed = capsys.readouterr().out
+    assert "| weight_search 2-3-1 x20 | not run: " in printed
+    assert "| backprop 2-3-1 x20 | vmap |" in printed

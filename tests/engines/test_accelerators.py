@@ -1,6 +1,7 @@
 """What can be checked of GPUs and TPUs on a CPU."""
 
 import re
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import pytest
 
 import jaxadapt as ja
 from jaxadapt.engines import choice, fused
+from jaxadapt.runtime import launches
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(16, 4)).astype(np.float32)
@@ -56,7 +58,7 @@ def test_fit_lowers_to_one_fused_kernel(method, monkeypatch):
         lambda name, _, count, devices: choice.Engine(name, count, tuple(devices), 1),
     )
     text = lowered(["cuda"], LAYERED, method=method, engine="fused", target=1e-3)
-    assert len(re.findall(r"custom_call @mosaic_gpu", text)) == 1
+    assert len(re.findall(r"custom_call @mosaic_gpu", text)) == 2  # The check, and the run.
 
 
 def test_the_kernel_is_refused_without_a_gpu_or_for_a_primitive_that_it_lacks():
@@ -85,4 +87,30 @@ def test_a_kernel_that_disagrees_with_vmap_is_not_used(monkeypatch):
     monkeypatch.setattr(fused, "vmap", miscompiled)
     with pytest.warns(UserWarning, match="disagrees"):
         run = search("fused-interpret")
-    np.testing.assert_allclose(run.params, search("vmap").params, atol=1e-6)
+    expected = search("vmap").params
+    np.testing.assert_allclose(run.params, expected, atol=1e-6)
+    traced = jax.jit(lambda: search("fused-interpret").params)()
+    np.testing.assert_allclose(traced, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("capability", "size", "words"),
+    [("8.0", 5, "Hopper"), ("gfx90a", 5, "NVIDIA"), ("9.0", 676, r"keeps 4,\d\d\d")],
+)
+def test_the_kernel_refuses_an_old_card_or_a_large_state(capability, size, words, monkeypatch):
+    card = SimpleNamespace(platform="gpu", device_kind="a card", compute_capability=capability)
+    monkeypatch.setattr(choice, "local_devices", lambda: [card])
+    monkeypatch.setattr(choice, "memory", lambda device: 1e10)
+    with pytest.raises(ValueError, match=words):
+        ja.minimize(KEY, jnp.sum, np.ones(size), steps=5, engine="fused")
+
+
+def test_launches_are_counted_through_loops():
+    def inner(x):
+        return jax.lax.fori_loop(0, 7, lambda _, x: jnp.tanh(x @ x), x)
+
+    def count(turns):
+        loop = jax.jit(lambda x: jax.lax.fori_loop(0, turns, lambda _, x: inner(x), x))
+        return launches.count(loop.lower(np.eye(64, dtype=np.float32)).compile())
+
+    assert 2 * 7 <= count(4) - count(3) == count(3) - count(2) <= 6 * 7

@@ -64,7 +64,7 @@ def _evaluate(equation: JaxprEqn, operands: list[Any]) -> Sequence[Value]:
 
 def _now(equation: JaxprEqn, *arrays: Any) -> list[jax.Array]:
     """Evaluate an equation at trace time."""
-    with jax.ensure_compile_time_eval(), jax.default_device("cpu"):
+    with jax.ensure_compile_time_eval():
         return bind(equation, *arrays)
 
 

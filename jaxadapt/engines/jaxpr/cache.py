@@ -43,7 +43,8 @@ def holds_user_code(value: Any) -> bool:
 def configuration() -> tuple:
     """The settings of JAX that change what a trace computes."""
     partitionable = jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
-    return jax.enable_x64.value, jax.default_matmul_precision.value, partitionable
+    precision = jax.default_matmul_precision.value
+    return jax.enable_x64.value, precision, partitionable, jax.default_backend()
 
 
 def reused(build: Callable[..., T]) -> Callable[..., T]:
