@@ -1,6 +1,6 @@
 """One method at one combination of settings, on every seed."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from jaxadapt.search.status import Status
 from jaxadapt.studies import statistics
 from jaxadapt.studies.grid import Settings
 from jaxadapt.studies.statistics import Estimate
+
+RATES = ("success_rate", "expected_evaluations")
 
 
 class Cell(NamedTuple):
@@ -56,8 +58,10 @@ storage.register(Cell, "Study.cell", as_saved=("label", "method", "settings", "m
 
 def label(method: str, settings: Settings, digits: int = 4) -> str:
     """What tables and legends call a cell."""
-    shown = (
-        f"{name}={value:.{digits}g}" if isinstance(value, float) else f"{name}={value}"
-        for name, value in settings.items()
-    )
-    return f"{method} ({', '.join(shown)})" if settings else method
+    texts = (f"{name}={shown(value, digits)}" for name, value in settings.items())
+    return f"{method} ({', '.join(texts)})" if settings else method
+
+
+def shown(setting: Any, digits: int = 4) -> str:
+    """A setting's value in a label."""
+    return f"{setting:.{digits}g}" if isinstance(setting, float) else str(setting)

@@ -7,18 +7,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxadapt import storage
-from jaxadapt.arguments import choice
 from jaxadapt.search.result import Result
 from jaxadapt.search.status import Status
-from jaxadapt.studies import packing, plots, statistics
-from jaxadapt.studies.cell import Cell, label
-from jaxadapt.studies.statistics import Estimate
+from jaxadapt.studies import figures, packing, statistics
+from jaxadapt.studies.cell import Cell
 from jaxadapt.studies.tables import Summary, Verdict, table
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_RATES = ("success_rate", "expected_evaluations")
 _MOST_PRINTED = 30
 
 
@@ -124,19 +121,7 @@ class Study:
             setting: Which one, if the grids have several.
             ax: Where to draw; by default on a new figure.
         """
-        if kind is None:
-            has_rates = self.target is not None and metric is None
-            against_setting = setting is not None or metric in _RATES
-            kind = "setting" if against_setting else "solved" if has_rates else "curves"
-        if choice(kind, "kind", ("solved", "curves", "setting")) == "setting":
-            metric = metric or ("loss" if self.target is None else "success_rate")
-            return self._plot_setting(metric, setting, ax)
-        if kind == "curves":
-            curves = {cell.label: cell.result.curves(metric or "loss") for cell in self.cells}
-            return plots.learning_curves(curves, ylabel=metric or "loss", ax=ax)
-        self._need_target('kind="solved"')
-        series = {cell.label: (cell.result.evaluations, cell.solved) for cell in self.cells}
-        return plots.share_solved(series, ax=ax)
+        return figures.drawing(self.cells, self.target is not None, kind, metric, setting)(ax=ax)
 
     def __repr__(self) -> str:
         cells, seeds = self._ranked(self.cells), len(self.seeds)
@@ -185,41 +170,6 @@ class Study:
             shown = ", ".join(map(repr, list(dict.fromkeys(known))[:_MOST_PRINTED]))
             raise ValueError(f"no cell is called {reprlib.repr(name)}; the names include {shown}")
         return self._ranked(found, metric, higher_is_better)[0]
-
-    def _need_target(self, what: str) -> None:
-        if self.target is None:
-            raise ValueError(f"{what} needs a task with target=, and this study's had none")
-
-    def _plot_setting(self, metric: str, setting: str | None, ax: "Axes | None") -> "Axes":
-        values: dict[tuple[str, str], set] = {}
-        for cell in self.cells:
-            for name, value in cell.settings.items():
-                values.setdefault((cell.method, name), set()).add(value)
-        varied = list(dict.fromkeys(name for (_, name), seen in values.items() if len(seen) > 1))
-        if setting is None and len(varied) == 1:
-            setting = varied[0]
-        if setting is None or setting not in varied:
-            raise ValueError(f"setting must be one that a grid varies, {varied}; got {setting!r}")
-        if metric in _RATES:
-            self._need_target(f"metric={metric!r}")
-        series: dict[str, tuple[list, list[Estimate]]] = {}
-        for cell in (cell for cell in self.cells if setting in cell.settings):
-            others = {
-                name: value
-                for name, value in cell.settings.items()
-                if name != setting and len(values[cell.method, name]) > 1
-            }
-            places, estimates = series.setdefault(label(cell.method, others), ([], []))
-            places.append(cell.settings[setting])
-            is_rate = metric in _RATES
-            estimates.append(
-                cell.rates()[metric] if is_rate else statistics.median(cell.measure(metric))
-            )
-        name = metric.replace("_", " ") if metric in _RATES else f"median {metric}"
-        ax = plots.against_setting(series, xlabel=setting, ylabel=name, ax=ax)
-        if metric == "success_rate":
-            ax.set(yscale="linear", ylim=(-0.02, 1.02))
-        return ax
 
 
 storage.register(

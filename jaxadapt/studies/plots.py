@@ -1,8 +1,8 @@
 """Figures of many runs, from plain arrays.
 
 Each function takes a mapping from labels to series, draws on ``ax`` or on a new figure, and
-returns the Axes. An axis is logarithmic when its values are not negative and span over a decade.
-Labels are shown as typed.
+returns the Axes. Each series has a colour of its own, unless ``looks`` says otherwise. An axis is
+logarithmic when its values are not negative and span over a decade. Labels are shown as typed.
 """
 
 import math
@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxadapt.studies import legends
+from jaxadapt.studies.looks import Look, Looks, line, unused
 from jaxadapt.studies.proportions import wilson
 
 if TYPE_CHECKING:
@@ -21,11 +23,8 @@ if TYPE_CHECKING:
 _MAX_RUNS = 10_000
 _MAX_POINTS = 400
 _LARGEST = 1e100  # Beyond this a value counts as infinite, or the ticks of a log axis overflow.
-_SERIES = "jaxadapt.series"
-# Colours that stay apart in colour blindness. Each further lap through them has its own dashes.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
-_DASHES = ("-", "--", ":", "-.")
-_MARKERS = "osDPX"
+_SHARES = (-0.02, 1.02)
+_INCHES = (6.4, 4.0)
 
 
 def learning_curves(
@@ -33,6 +32,8 @@ def learning_curves(
     *,
     xlabel: str = "Evaluations",
     ylabel: str = "Loss",
+    looks: Looks | None = None,
+    legend: bool = True,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """The median over runs against evaluations, in a band from the lower to the upper quartile.
@@ -42,22 +43,25 @@ def learning_curves(
     non-finite value counts as the highest. Of over 10,000 runs, a fixed random 10,000 are used.
     """
     curves = {label: _quartiles(label, *arrays) for label, arrays in series.items()}
-    ax = _axes(ax, curves)
+    own_figure, ax = ax is None, _axes(ax, curves)
+    looks = unused(ax, curves, looks)
     top = max(
         quartiles[np.isfinite(quartiles)].max(initial=-np.inf) for _, quartiles in curves.values()
     )
     for label, (counts, (low, middle, high)) in curves.items():
         marker = "o" if len(counts) == 1 else None
-        colour = _line(ax, label, counts, middle, marker=marker)
-        _band(ax, counts, low, np.minimum(high, top), colour, len(curves))
+        line(ax, label, looks[label], counts, middle, marker=marker)
+        _band(ax, counts, low, np.minimum(high, top), looks[label], len(curves))
     _choose_scales(ax, "xy")
-    return _finish(ax, xlabel, ylabel)
+    return _finish(ax, xlabel, ylabel, legend, own_figure)
 
 
 def share_solved(
     series: Mapping[Any, tuple[ArrayLike, ArrayLike]],
     *,
     confidence: float = 0.95,
+    looks: Looks | None = None,
+    legend: bool = True,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """The share of runs that met the target within a number of evaluations, in a Wilson band.
@@ -65,7 +69,8 @@ def share_solved(
     Each series is ``(evaluations, solved)``: what each run spent, and whether it met the target.
     """
     runs = {label: _outcomes(label, *arrays) for label, arrays in series.items()}
-    ax = _axes(ax, runs)
+    own_figure, ax = ax is None, _axes(ax, runs)
+    looks = unused(ax, runs, looks)
     first = min(spent.min() for spent, _ in runs.values())
     last = max(spent.max() for spent, _ in runs.values())
     for label, (spent, solved) in runs.items():
@@ -75,12 +80,12 @@ def share_solved(
         steps = times[np.linspace(0, len(times) - 1, min(len(times), 2000)).astype(int)]
         counts = np.unique([0.8 * first, *steps, end])
         successes = np.searchsorted(times, counts, side="right")
-        colour = _line(ax, label, counts, successes / len(spent), drawstyle="steps-post")
+        line(ax, label, looks[label], counts, successes / len(spent), drawstyle="steps-post")
         low, high = wilson(successes, len(spent), confidence)
-        _band(ax, counts, low, high, colour, len(runs), step="post")
+        _band(ax, counts, low, high, looks[label], len(runs), step="post")
     _choose_scales(ax, "x")
-    ax.set_ylim(-0.02, 1.02)
-    return _finish(ax, "Evaluations", "Share of runs solved")
+    ax.set_ylim(_SHARES)
+    return _finish(ax, "Evaluations", "Share of runs solved", legend, own_figure)
 
 
 def against_setting(
@@ -88,6 +93,9 @@ def against_setting(
     *,
     xlabel: str = "Setting",
     ylabel: str = "Loss",
+    is_share: bool = False,
+    looks: Looks | None = None,
+    legend: bool = True,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """A metric with its intervals against a setting: numbers along a line, the rest as categories.
@@ -96,9 +104,10 @@ def against_setting(
     An unbounded interval ends in an arrow at the frame, and a non-finite value is a cross there.
     """
     points = {label: _estimates(label, *arrays) for label, arrays in series.items()}
-    ax = _axes(ax, points)
+    own_figure, ax = ax is None, _axes(ax, points)
+    looks = unused(ax, points, looks)
     every = [setting for settings, _ in points.values() for setting in settings]
-    numeric = all(map(_is_number, every))
+    numeric = all(map(is_number, every))
     names = list(dict.fromkeys(map(str, every)))
     drawn = []
     for index, (label, (settings, estimates)) in enumerate(points.items()):
@@ -109,12 +118,14 @@ def against_setting(
             shift = (index - (len(points) - 1) / 2) * min(0.15, 0.7 / len(points))
             places = np.array([names.index(str(setting)) + shift for setting in settings])
         style: dict[str, Any] = {} if numeric else {"linestyle": "none"}
-        marker = _MARKERS[len(_series_lines(ax)) % len(_MARKERS)]
-        colour = _line(ax, label, places, estimates[:, 0], marker=marker, markersize=4.5, **style)
+        look = looks[label]
+        line(ax, label, look, places, estimates[:, 0], marker=look.marker, markersize=4.5, **style)
         ends = np.column_stack([np.repeat(places, 2), estimates[:, 1:].ravel()])
         ax.update_datalim(ends[np.isfinite(ends[:, 1])])
-        drawn.append((places, estimates, colour))
+        drawn.append((places, estimates, look.colour))
     _choose_scales(ax, "xy" if numeric else "y")
+    if is_share:
+        ax.set(yscale="linear", ylim=_SHARES)
     if not numeric:
         slant: dict[str, Any] = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"}
         crowded = len(names) * max(map(len, names), default=0) > 50
@@ -122,7 +133,7 @@ def against_setting(
         ax.set_xlim(-0.5, len(names) - 0.5)
     for places, estimates, colour in drawn:
         _intervals(ax, places, estimates, colour)
-    return _finish(ax, xlabel, ylabel)
+    return _finish(ax, xlabel, ylabel, legend, own_figure)
 
 
 def _quartiles(
@@ -188,7 +199,8 @@ def _cap(values: np.ndarray) -> np.ndarray:
     return np.where(np.abs(values) > _LARGEST, np.copysign(np.inf, values), values)
 
 
-def _is_number(setting: Any) -> bool:
+def is_number(setting: Any) -> bool:
+    """Whether a setting has a place on a line."""
     is_real = isinstance(setting, numbers.Real) and not isinstance(setting, bool)
     return is_real and math.isfinite(setting)
 
@@ -205,31 +217,17 @@ def _axes(ax: "Axes | None", series: Mapping[Any, Any]) -> "Axes":
             'Plots need matplotlib. Run pip install ".[plot]" in a clone of jaxadapt, '
             "or pip install matplotlib."
         ) from error
-    width = 6.0 if len(series) <= 4 else 8.0  # A long legend stands beside the frame.
-    return pyplot.subplots(figsize=(width, 4.0), layout="constrained")[1]
-
-
-def _series_lines(ax: "Axes") -> list[Any]:
-    return [line for line in ax.get_lines() if line.get_gid() == _SERIES]
-
-
-def _line(ax: "Axes", label: Any, x: np.ndarray, y: np.ndarray, **style: Any) -> str:
-    """Draw a series in the next free style, and return its colour."""
-    laps, index = divmod(len(_series_lines(ax)), len(_COLOURS))
-    style = {"linestyle": _DASHES[laps % len(_DASHES)], "linewidth": 1.6, **style}
-    y = np.where(np.isfinite(y), y, np.nan)
-    ax.plot(x, y, color=_COLOURS[index], gid=_SERIES, **style)[0].set_label(str(label))
-    return _COLOURS[index]
+    return pyplot.subplots(figsize=_INCHES, layout="constrained")[1]
 
 
 def _band(
-    ax: "Axes", x: np.ndarray, low: Any, high: Any, colour: str, crowd: int, **style: Any
+    ax: "Axes", x: np.ndarray, low: Any, high: Any, look: Look, crowd: int, **style: Any
 ) -> None:
-    opacity = 0.2 if crowd <= 4 else 0.1
-    ax.fill_between(x, low, high, color=colour, alpha=opacity, linewidth=0, **style)
+    opacity = min(0.2, 0.8 / crowd)  # Bands that overlap must not hide the lines.
+    ax.fill_between(x, low, high, color=look.colour, alpha=opacity, linewidth=0, **style)
 
 
-def _intervals(ax: "Axes", places: np.ndarray, estimates: np.ndarray, colour: str) -> None:
+def _intervals(ax: "Axes", places: np.ndarray, estimates: np.ndarray, colour: Any) -> None:
     """Error bars. It needs the final limits, as unbounded ones run to the frame."""
     bottom, top = ax.set_ylim(ax.get_ylim())
     value, low, high = estimates.T
@@ -262,19 +260,12 @@ def _choose_scales(ax: "Axes", names: str) -> None:
     ax.autoscale_view()
 
 
-def _finish(ax: "Axes", xlabel: str, ylabel: str) -> "Axes":
+def _finish(ax: "Axes", xlabel: str, ylabel: str, legend: bool, own_figure: bool) -> "Axes":
     ax.set_xlabel(xlabel, parse_math=False)
     ax.set_ylabel(ylabel, parse_math=False)
     ax.spines[["top", "right"]].set_visible(False)
     ax.grid(color="0.9", linewidth=0.6)
     ax.set_axisbelow(True)
-    ours = _series_lines(ax)
-    handles = ours + [one for one in ax.get_legend_handles_labels()[0] if one not in ours]
-    place: dict[str, Any] = {"loc": "best", "ncols": 1 + len(handles) // 9}
-    if len(handles) > 4 and ax.figure.figure.get_layout_engine() is not None:  # It makes room.
-        place = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "ncols": 1 + len(handles) // 19}
-    # The labels are set afterwards because matplotlib drops those that start with an underscore.
-    legend = ax.legend(handles, [""] * len(handles), frameon=False, fontsize="small", **place)
-    for text, handle in zip(legend.get_texts(), handles, strict=True):
-        text.set(text=handle.get_label(), parse_math=handle not in ours)
+    if legend:
+        legends.add([ax], own_figure=own_figure)
     return ax

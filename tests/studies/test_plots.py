@@ -10,12 +10,6 @@ from jaxadapt.studies.plots import against_setting, learning_curves, share_solve
 inf, nan = np.inf, np.nan
 
 
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    pyplot.close("all")
-
-
 def band_at(ax, x):
     corners = ax.collections[0].get_paths()[0].vertices
     heights = corners[corners[:, 0] == x, 1]

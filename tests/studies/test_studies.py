@@ -15,7 +15,6 @@ from scipy import stats
 import jaxadapt as ja
 from examples import parity_study
 from jaxadapt import __main__ as command
-from jaxadapt.runtime import eager
 
 KEY = jax.random.key(0)
 SMALL, LARGE = "fixed (step_size=0.003)", "fixed (step_size=0.1)"
@@ -24,20 +23,6 @@ SMALL, LARGE = "fixed (step_size=0.003)", "fixed (step_size=0.1)"
 @pytest.fixture(scope="module")
 def study():
     return runs.study()
-
-
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    pyplot.close("all")
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """How many restarts each run of the driver has."""
-    counts, run = [], eager.run
-    monkeypatch.setattr(eager, "run", lambda *a: counts.append(a[0].options.restarts) or run(*a))
-    return counts
 
 
 def test_a_cell_is_the_plain_call(study):
