@@ -1,5 +1,6 @@
 """One method at one combination of settings, on every seed."""
 
+import reprlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from jaxadapt.search.status import Status
 from jaxadapt.studies import statistics
 from jaxadapt.studies.grid import Settings
 from jaxadapt.studies.statistics import Estimate
+from jaxadapt.studies.tables import MOST_PRINTED
 
 RATES = ("success_rate", "expected_evaluations")
 
@@ -54,6 +56,22 @@ class Cell(NamedTuple):
 
 
 storage.register(Cell, "Study.cell", as_saved=("label", "method", "settings", "metrics", "budget"))
+
+
+def places_of(cells: list[Cell], name: str) -> list[int]:
+    """Where the cells with this label or method stand."""
+    places = [place for place, cell in enumerate(cells) if name in (cell.label, cell.method)]
+    if not places:
+        known = [cell.method for cell in cells] + [cell.label for cell in cells]
+        names = ", ".join(map(repr, list(dict.fromkeys(known))[:MOST_PRINTED]))
+        raise ValueError(f"no cell is called {reprlib.repr(name)}; the names include {names}")
+    return places
+
+
+def check_direction(metric: str | None, higher_is_better: bool) -> None:
+    """Refuse a direction for the default order, which has its own."""
+    if higher_is_better and metric is None:
+        raise ValueError("higher_is_better describes a metric, so name one too")
 
 
 def label(method: str, settings: Settings, digits: int = 4) -> str:

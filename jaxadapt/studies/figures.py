@@ -32,12 +32,17 @@ def drawing(
         return _against_setting(
             cells, metric or ("success_rate" if has_target else "loss"), setting
         )
-    styles = _looks(cells, {cell.label: (cell.method, cell.settings) for cell in cells})
+    styles = cell_looks(cells)
     if kind == "solved":
         runs = {cell.label: (cell.result.evaluations, cell.solved) for cell in cells}
         return functools.partial(plots.share_solved, runs, looks=styles)
     curves = {cell.label: cell.result.curves(metric or "loss") for cell in cells}
     return functools.partial(plots.learning_curves, curves, ylabel=metric or "loss", looks=styles)
+
+
+def cell_looks(cells: list[Cell]) -> looks.Looks:
+    """The colour and shade of each label."""
+    return _looks(cells, {cell.label: (cell.method, cell.settings) for cell in cells})
 
 
 def _against_setting(cells: list[Cell], metric: str, setting: str | None) -> Callable[..., "Axes"]:

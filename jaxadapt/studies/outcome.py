@@ -1,7 +1,6 @@
 """What `study` returns."""
 
 import dataclasses
-import reprlib
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,14 +8,12 @@ import numpy as np
 from jaxadapt import storage
 from jaxadapt.search.result import Result
 from jaxadapt.search.status import Status
-from jaxadapt.studies import figures, packing, statistics
-from jaxadapt.studies.cell import Cell
-from jaxadapt.studies.tables import Summary, Verdict, table
+from jaxadapt.studies import figures, packing, statistics, tables
+from jaxadapt.studies.cell import Cell, check_direction, places_of
+from jaxadapt.studies.tables import Summary, Verdict
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-_MOST_PRINTED = 30
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -124,16 +121,14 @@ class Study:
         return figures.drawing(self.cells, self.target is not None, kind, metric, setting)(ax=ax)
 
     def __repr__(self) -> str:
-        cells, seeds = self._ranked(self.cells), len(self.seeds)
+        cells, averages = self._ranked(self.cells), {"median": statistics.median}
         target = "" if self.target is None else f", to a loss of {self.target:.4g}"
-        lines = [
-            f"Study of {len(cells):,} cell{'s' * (len(cells) != 1)} on {seeds:,} "
-            f"seed{'s' * (seeds != 1)}{target}. Best first, with 95% intervals.",
-            table(self._row(c, {"median": statistics.median}) for c in cells[:_MOST_PRINTED]),
-        ]
-        if len(cells) > _MOST_PRINTED:
-            lines.append(f"... and {len(cells) - _MOST_PRINTED:,} more in summary().")
-        return "\n".join(lines)
+        rows = Summary(self._row(cell, averages) for cell in cells[: tables.MOST_PRINTED])
+        return (
+            f"Study of {tables.counted(len(cells), 'cell')} on "
+            f"{tables.counted(len(self.seeds), 'seed')}{target}. Best first, with 95% intervals.\n"
+            f"{rows}{tables.rest(len(cells), 'summary()')}"
+        )
 
     def _row(
         self, cell: Cell, averages: dict, rising: str | None = None, confidence: float = 0.95
@@ -151,8 +146,7 @@ class Study:
     def _ranked(
         self, cells: list[Cell], metric: str | None = None, higher_is_better: bool = False
     ) -> list[Cell]:
-        if higher_is_better and metric is None:
-            raise ValueError("higher_is_better describes a metric, so name one too")
+        check_direction(metric, higher_is_better)
 
         def rank(cell: Cell) -> tuple[float, float]:
             values = cell.measure(metric or "loss")
@@ -164,11 +158,7 @@ class Study:
         return sorted(cells, key=rank)
 
     def _cell(self, name: str, metric: str | None = None, higher_is_better: bool = False) -> Cell:
-        found = [cell for cell in self.cells if name in (cell.label, cell.method)]
-        if not found:
-            known = [cell.method for cell in self.cells] + [cell.label for cell in self.cells]
-            shown = ", ".join(map(repr, list(dict.fromkeys(known))[:_MOST_PRINTED]))
-            raise ValueError(f"no cell is called {reprlib.repr(name)}; the names include {shown}")
+        found = [self.cells[place] for place in places_of(self.cells, name)]
         return self._ranked(found, metric, higher_is_better)[0]
 
 

@@ -3,11 +3,13 @@
 Each function takes a mapping from labels to series, draws on ``ax`` or on a new figure, and
 returns the Axes. Each series has a colour of its own, unless ``looks`` says otherwise. An axis is
 logarithmic when its values are not negative and span over a decade. Labels are shown as typed.
+Over 12 curves are drawn without their bands.
 """
 
+import itertools
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,12 +21,17 @@ from jaxadapt.studies.proportions import wilson
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _MAX_RUNS = 10_000
 _MAX_POINTS = 400
 _LARGEST = 1e100  # Beyond this a value counts as infinite, or the ticks of a log axis overflow.
 _SHARES = (-0.02, 1.02)
 _INCHES = (6.4, 4.0)
+_PANEL_INCHES = (4.2, 3.4)
+_ROW_INCHES = 0.24
+_MOST_ROWS = 50
+_MOST_BANDS = 12  # More would merge into one grey area.
 
 
 def learning_curves(
@@ -136,6 +143,40 @@ def against_setting(
     return _finish(ax, xlabel, ylabel, legend, own_figure)
 
 
+def mean_ranks(
+    series: Mapping[Any, Sequence[float]], *, looks: Looks | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """A row for each of the first 50 labels, with its ``(value, low, high)`` as a dot on a bar."""
+    rows = dict(itertools.islice(series.items(), _MOST_ROWS))
+    own_figure, ax = ax is None, _axes(ax, rows)
+    looks = unused(ax, rows, looks)
+    for place, (label, (value, low, high)) in enumerate(rows.items()):
+        ax.hlines(place, low, high, color=looks[label].colour, linewidth=1.6)
+        line(ax, label, looks[label], np.array([value]), np.array([place]), marker="o")
+    ax.set_yticks(range(len(rows)), list(map(str, rows)), parse_math=False, fontsize="small")
+    ax.set_ylim(len(rows) - 0.5, -0.5)
+    if own_figure:
+        figure = ax.figure.figure
+        labels = max(text.get_window_extent().width for text in ax.get_yticklabels()) / figure.dpi
+        height = max(2.4, 0.8 + _ROW_INCHES * len(rows))
+        figure.set_size_inches(max(_INCHES[0], 3.5 * labels), height)
+    cut = f", of the first {len(rows)} of {len(series):,}" if len(rows) < len(series) else ""
+    return _finish(ax, f"Mean rank{cut} (1 is best)", "", False, own_figure)
+
+
+def panels(drawings: Mapping[str, Callable[..., "Axes"]]) -> "Figure":
+    """A titled panel for each plot, over one legend. The plots show the same series."""
+    count = len(drawings)
+    rows = math.ceil(count / max(3, math.ceil(math.sqrt(count))))
+    columns = math.ceil(count / rows)
+    figure = _figure(np.multiply(_PANEL_INCHES, (columns, rows)) if count > 1 else _INCHES)
+    for place, (title, draw) in enumerate(drawings.items(), start=1):
+        ax = draw(ax=figure.add_subplot(rows, columns, place), legend=False)
+        ax.set_title(title, parse_math=False)
+    legends.add(figure.axes, own_figure=True)
+    return figure
+
+
 def _quartiles(
     label: Any, evaluations: ArrayLike, values: ArrayLike
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -208,8 +249,10 @@ def is_number(setting: Any) -> bool:
 def _axes(ax: "Axes | None", series: Mapping[Any, Any]) -> "Axes":
     if not series:
         raise ValueError("series is empty. Map at least one label to its arrays.")
-    if ax is not None:
-        return ax
+    return _figure(_INCHES).add_subplot() if ax is None else ax
+
+
+def _figure(inches: Any) -> "Figure":
     try:
         from matplotlib import pyplot
     except ImportError as error:
@@ -217,12 +260,14 @@ def _axes(ax: "Axes | None", series: Mapping[Any, Any]) -> "Axes":
             'Plots need matplotlib. Run pip install ".[plot]" in a clone of jaxadapt, '
             "or pip install matplotlib."
         ) from error
-    return pyplot.subplots(figsize=_INCHES, layout="constrained")[1]
+    return pyplot.figure(figsize=inches, layout="constrained")
 
 
 def _band(
     ax: "Axes", x: np.ndarray, low: Any, high: Any, look: Look, crowd: int, **style: Any
 ) -> None:
+    if crowd > _MOST_BANDS:
+        return
     opacity = min(0.2, 0.8 / crowd)  # Bands that overlap must not hide the lines.
     ax.fill_between(x, low, high, color=look.colour, alpha=opacity, linewidth=0, **style)
 

@@ -13,11 +13,16 @@ def tail(confidence: float) -> float:
     return (1 - confidence) / 2
 
 
+def normal_score(confidence: float) -> float:
+    """The half-width z of a central normal interval, in standard errors."""
+    return -NormalDist().inv_cdf(tail(confidence))
+
+
 def wilson(
     successes: ArrayLike, trials: int, confidence: float = 0.95
 ) -> tuple[np.ndarray, np.ndarray]:
     """The ends of Wilson's score interval, for each count of ``successes`` out of ``trials``."""
-    score = -NormalDist().inv_cdf(tail(confidence))
+    score = normal_score(confidence)
 
     def lower_end(count: np.ndarray) -> np.ndarray:
         # The usual formula with its difference rationalised, so that a count of 0 gives exactly 0.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxadapt.studies.proportions import tail, wilson
+from jaxadapt.studies.proportions import normal_score, tail, wilson
 
 _RESAMPLES = 2000
 _MOST_RESAMPLED = 50_000  # With more seeds than this, a mean is near enough normal.
@@ -65,7 +65,7 @@ def median(
     values: ArrayLike, *, higher_is_better: bool = False, confidence: float = 0.95
 ) -> Estimate:
     """The median, with a percentile bootstrap interval from the exact law, so without sampling."""
-    return _median(np.sort(_scores("values", values, higher_is_better)), confidence)
+    return _median(np.sort(scores("values", values, higher_is_better)), confidence)
 
 
 def interquartile_mean(
@@ -76,7 +76,7 @@ def interquartile_mean(
     Above 64 values, neighbours in rank are resampled as about 64 groups, each at its mean, so the
     cost of the interval does not grow with the number of seeds.
     """
-    ordered = np.sort(_scores("values", values, higher_is_better))
+    ordered = np.sort(scores("values", values, higher_is_better))
     count, cut = len(ordered), len(ordered) // 4
     level = _bootstrap_tail(count, confidence)
     # No group may straddle a quartile, or mix finite values with infinite ones.
@@ -96,6 +96,31 @@ def interquartile_mean(
     resampled = np.random.default_rng(seed).multinomial(count, sizes / count, size=_RESAMPLES)
     draws, rank = np.sort(middle_mean(resampled)), int(level * _RESAMPLES)
     return Estimate(value, min(float(draws[rank]), value), max(float(draws[-1 - rank]), value))
+
+
+def bounded_mean(
+    values: ArrayLike, least: float, most: float, *, confidence: float = 0.95
+) -> Estimate:
+    """The mean of values within known bounds, such as ranks, with a score interval.
+
+    Each end is the mean of the sample mixed with that bound, at the weight which puts the sample's
+    mean z of the mixture's standard errors away. On values of 0 and 1 this is Wilson's interval.
+    Unlike a t interval, it allows for a rare outcome that no seed has shown.
+    """
+    column = _column("values", values)
+    if not np.all((least <= column) & (column <= most)):
+        raise ValueError(f"values must lie between {least} and {most}.")
+    mean, variance = float(column.mean()), float(column.var())
+    ratio = normal_score(confidence) ** 2 / len(column)
+
+    def reach(room: float) -> float:
+        """The positive root h of h^2 = ratio (1 - h / room) (variance + h room)."""
+        if room <= 0:
+            return 0.0
+        half = ratio * (room - variance / room) / 2
+        return (half + math.sqrt(half**2 + ratio * (1 + ratio) * variance)) / (1 + ratio)
+
+    return Estimate(mean, mean - reach(mean - least), mean + reach(most - mean))
 
 
 def expected_evaluations(
@@ -141,8 +166,8 @@ def compare(
     first: ArrayLike, second: ArrayLike, *, higher_is_better: bool = False, confidence: float = 0.95
 ) -> Comparison:
     """Compare two cells whose entries come from the same seeds, in the same order."""
-    first = _scores("first", first, higher_is_better)
-    second = _scores("second", second, higher_is_better)
+    first = scores("first", first, higher_is_better)
+    second = scores("second", second, higher_is_better)
     _check_paired(first=first, second=second)
     ties = first == second
     differences = np.where(ties, 0, first) - np.where(ties, 0, second)
@@ -189,11 +214,11 @@ def _mean(values: np.ndarray, confidence: float) -> Estimate:
         resamples = min(_RESAMPLES, _MOST_RESAMPLED * 200 // count)
         draws = np.random.default_rng(0).choice(centred, (resamples, count))
         errors = draws.std(1, ddof=1) / math.sqrt(count)
-        scores = draws.mean(1)[errors > 1e-9 * error] / errors[errors > 1e-9 * error]
+        pivots = draws.mean(1)[errors > 1e-9 * error] / errors[errors > 1e-9 * error]
         # A skewed sample has probably missed the far end of its tail, so the cut moves outwards.
         skew = np.mean(centred**3) / np.mean(centred**2) ** 1.5
-        low = np.quantile(scores, tail(confidence) / (1 + max(skew, 0) ** 6))
-        high = np.quantile(scores, 1 - tail(confidence) / (1 + max(-skew, 0) ** 6))
+        low = np.quantile(pivots, tail(confidence) / (1 + max(skew, 0) ** 6))
+        high = np.quantile(pivots, 1 - tail(confidence) / (1 + max(-skew, 0) ** 6))
         below, above = max(below, high), max(above, -low)
     return Estimate(
         value, value - float(below) * error * scale, value + float(above) * error * scale
@@ -225,7 +250,8 @@ def _column(name: str, values: ArrayLike) -> np.ndarray:
     return column
 
 
-def _scores(name: str, values: ArrayLike, higher_is_better: bool) -> np.ndarray:
+def scores(name: str, values: ArrayLike, higher_is_better: bool) -> np.ndarray:
+    """The values, with the worst possible for each that is not finite."""
     column = _column(name, values)
     return np.where(np.isfinite(column), column, -np.inf if higher_is_better else np.inf)
 

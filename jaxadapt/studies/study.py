@@ -1,9 +1,11 @@
 """`study`: many seeds of many methods, on one run axis for each structure of method."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, overload
 
 import jax
 import numpy as np
@@ -17,17 +19,23 @@ from jaxadapt.minimize import minimize
 from jaxadapt.runtime import driver, eager
 from jaxadapt.runtime.checkpoints import Checkpoint
 from jaxadapt.runtime.options import MAX_RESTARTS, Metrics, Options, Path, check_options
+from jaxadapt.runtime.plan import Plan
 from jaxadapt.search.result import Result
 from jaxadapt.studies.cell import Cell, label
 from jaxadapt.studies.grid import Grid, Settings
 from jaxadapt.studies.outcome import Study
+from jaxadapt.studies.suite import Suite, naming
 from jaxadapt.tasks.objective import objective
 from jaxadapt.tasks.supervised import supervised
 from jaxadapt.trees import Tree, is_array, is_traced
 
 _COLUMNS = ("cell", "method", "seed", "loss", "status", "evaluations")
+_SUITE_COLUMNS = ("task", "mean_rank", "task_ranks")
 _EXAMPLE = "functools.partial(ja.fit, net=net, x=x, y=y, steps=1000)"
 _SET_BY_STUDY = {"key": "key", "method": "methods", "restarts": "seeds"}
+
+GivenTask = Task | functools.partial
+Methods = Mapping[str, Method | Grid]
 
 
 class Entry(NamedTuple):
@@ -39,33 +47,38 @@ class Entry(NamedTuple):
     method: Method
 
 
-def study(
+@overload
+def study(key: Array, task: GivenTask, methods: Methods, **options: Any) -> Study: ...
+@overload
+def study(key: Array, task: Mapping[str, GivenTask], methods: Methods, **options: Any) -> Suite: ...
+def study(  # type: ignore[misc]
     key: Array,
-    task: Task | functools.partial,
-    methods: Mapping[str, Method | Grid],
+    task: GivenTask | Mapping[str, GivenTask],
+    methods: Methods,
     *,
     seeds: int | Sequence[int],
-    metrics: Metrics | None = None,
+    metrics: Metrics | Mapping[str, Metrics] | None = None,
     checkpoint: Path | None = None,
     progress: bool | None = None,
     **options: Any,
-) -> Study:
-    """Run each method on the same seeds.
+) -> Study | Suite:
+    """Run each method on the same seeds, on one task or on several.
 
     Methods that differ only in numbers run together, from one compilation. Seed i draws as restart
-    i of a plain call with this key does, whatever other seeds and methods there are.
+    i of a plain call with this key does, whatever other seeds, methods and tasks there are.
 
     Args:
         key: A JAX key.
         task: From `objective` or `supervised`; or a ``functools.partial`` of `fit` or `minimize`,
-            with its arguments as keywords.
+            with its arguments as keywords. Names, each with such a task, give a `Suite`.
         methods: Names, each with a method or a `grid`.
         seeds: How many, or their numbers.
         metrics: Names and functions of the parameters, besides any that the task has.
         checkpoint: One file for the whole study, to save to and to resume from.
         progress: Whether to show a bar for each structure of method; see `minimize`.
         **options: ``steps`` and the other options of `minimize`, unless a partial has them. Give a
-            ``target`` to get success rates.
+            ``target`` to get success rates. With several tasks, an option or ``metrics`` may be a
+            dict from their names to values.
 
     >>> from functools import partial
     >>> task = partial(ja.minimize, objective=jnp.linalg.norm, start=jnp.ones(3), steps=300)
@@ -73,45 +86,102 @@ def study(
     >>> ja.study(jax.random.key(0), task, methods, seeds=16).summary()[0]["cell"]
     'fixed (step_size=0.1)'
     """
-    given = _keywords(task, metrics, checkpoint=checkpoint, progress=progress, **options)
-    if is_traced((key, task, list(given.values()))):
+    options |= {"metrics": metrics, "checkpoint": checkpoint, "progress": progress}
+    several = isinstance(task, Mapping)
+    tasks = dict(task) if isinstance(task, Mapping) else {"": task}
+    about = naming if several else contextlib.nullcontext
+    keywords = {}
+    for name, own in (_for_each(tasks, options) if several else {"": options}).items():
+        with about(name):
+            keywords[name] = _keywords(tasks[name], **own)
+    if is_traced((key, list(tasks.values()), [list(own.values()) for own in keywords.values()])):
         raise TypeError("study cannot run under jit or vmap; call it from plain Python")
     entries = _entries(methods)
-    _check_columns(entries, given["metrics"])
-    numbers = _seed_numbers(seeds, len(entries))
-    groups: dict[Any, list[Entry]] = {}
+    for given in keywords.values():
+        _check_columns(entries, [*given["metrics"], *(_SUITE_COLUMNS if several else ())])
+    numbers = _seed_numbers(seeds, len(entries) * len(tasks))
+    structures: dict[Any, list[Entry]] = {}
     for entry in entries:
-        groups.setdefault(jax.tree.structure(entry.method), []).append(entry)
-    path = given.pop("checkpoint", None)
-    file = None if path is None else Checkpoint.open(path)
-    if file is not None and len(file.runs) > len(groups):
-        raise file.refuse("belongs to a study with other methods")
+        structures.setdefault(jax.tree.structure(entry.method), []).append(entry)
+    groups = list(structures.values())
+    path = checkpoint if several else keywords[""].get("checkpoint")
+    places = _checkpoints(path, len(tasks) * len(groups))
 
-    shared = {name: given.pop(name) for name in Options._fields if name in given}
+    # A method that does not suit a task is refused now, not after the others have run.
+    plans = {}
+    for name, given in keywords.items():
+        with about(name):
+            plans[name] = _plans(key, tasks[name], given, groups, numbers, places)
+    studies = {}
+    for name, given in keywords.items():
+        cells: dict[str, Cell] = {}
+        with about(name):
+            for group, plan in zip(groups, plans[name], strict=True):
+                cells |= _cells(group, driver.run(plan), given)
+        target = None if given.get("target") is None else float(given["target"])
+        studies[name] = Study([cells[entry.label] for entry in entries], numbers, target)
+    return Suite(studies) if several else studies[""]
+
+
+def _for_each(tasks: dict[Any, Any], options: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each task's options. One that is a dict by task does not apply to a task that it omits."""
+    if not tasks or not all(isinstance(name, str) for name in tasks):
+        raise TypeError('task must map at least one name to a task, such as {"a": task}')
+    for name, task in tasks.items():
+        if isinstance(task, functools.partial) and task.keywords.get("checkpoint") is not None:
+            raise TypeError(f"task {name!r} sets checkpoint; give the study one for all its tasks")
+    each: dict[str, dict[str, Any]] = {name: {} for name in tasks}
+    for option, value in options.items():
+        by_task = option in Options._fields and option != "checkpoint"
+        by_task &= isinstance(value, Mapping)
+        if by_task and option == "metrics":
+            by_task = all(isinstance(part, Mapping) for part in value.values())
+        if by_task and (unknown := [name for name in value if name not in tasks]):
+            raise ValueError(f"{option} names {unknown[0]!r}, but the tasks are {list(tasks)}")
+        for name in tasks:
+            each[name][option] = value.get(name) if by_task else value
+    return each
+
+
+def _checkpoints(path: Path | None, count: int) -> Iterator[Checkpoint | None]:
+    """A place in the file for each run of the driver, in the order in which they run."""
+    if path is None:
+        return itertools.repeat(None)
+    file = Checkpoint.open(path)
+    if len(file.runs) > count:
+        raise file.refuse("belongs to a study with other methods or tasks")
+    return map(file.at, range(count))
+
+
+def _plans(
+    key: Array,
+    task: GivenTask,
+    given: dict[str, Any],
+    groups: list[list[Entry]],
+    seeds: np.ndarray,
+    places: Iterator[Checkpoint | None],
+) -> list[Plan]:
+    """One task's plan for each structure of method. Each takes the next of the ``places``."""
+    options = {name: value for name, value in given.items() if name in Options._fields}
+    arguments = {name: value for name, value in given.items() if name not in options}
 
     @functools.cache
     def built(standardise: bool) -> Any:
         if isinstance(task, Task):
             return task
-        return (
-            supervised(**given, standardise=standardise) if task.func is fit else objective(**given)
-        )
+        if task.func is fit:
+            return supervised(**arguments, standardise=standardise)
+        return objective(**arguments)
 
-    # A method that does not suit the task is refused now, not after the others have run.
     plans = []
-    for place, group in enumerate(groups.values()):
-        restarts = len(group) * len(numbers)
-        checked = check_options(**shared, restarts=restarts, checkpoint=file and file.at(place))
-        method = _stack([entry.method for entry in group], len(numbers))
-        tiled = np.tile(numbers, len(group))
+    for group in groups:
+        place, tiled = next(places), np.tile(seeds, len(group))
+        checked = check_options(**options | {"restarts": len(tiled), "checkpoint": place})
+        method = _stack([entry.method for entry in group], len(seeds))
         plans.append(driver.plan(key, built(method.standardises), method, checked, seeds=tiled))
-        if place:
+        if place is not None and place.place:  # The first is recalled as it starts to run.
             eager.recall(plans[-1])
-    cells: dict[str, Cell] = {}
-    for group, plan in zip(groups.values(), plans, strict=True):
-        cells |= _cells(group, driver.run(plan), shared)
-    target = None if shared.get("target") is None else float(shared["target"])
-    return Study([cells[entry.label] for entry in entries], numbers, target)
+    return plans
 
 
 def _keywords(task: Any, metrics: Any, **options: Any) -> dict[str, Any]:
@@ -184,9 +254,9 @@ def _labels(name: str, grid: Grid) -> list[str]:
     return labels
 
 
-def _check_columns(entries: list[Entry], metrics: Metrics) -> None:
+def _check_columns(entries: list[Entry], others: list[str]) -> None:
     settings = {name for entry in entries for name in entry.settings}
-    columns = [*_COLUMNS, "success_rate", "expected_evaluations", *settings, *metrics]
+    columns = [*_COLUMNS, "success_rate", "expected_evaluations", *settings, *others]
     for name in columns:
         if columns.count(name) > 1:
             raise ValueError(f"two columns would be called {name!r}; rename the metric or setting")

@@ -4,6 +4,7 @@ import numpy as np
 
 import jaxadapt as ja
 from jaxadapt.studies.cell import Cell, label
+from jaxadapt.studies.suite import Suite
 
 
 def cell(method, loss, evaluations=None, **settings):
@@ -18,3 +19,10 @@ def cell(method, loss, evaluations=None, **settings):
 
 def study(cells, target=0.0):
     return ja.Study(cells, np.arange(len(cells[0].result.loss)), target)
+
+
+def suite(**tasks):
+    """Each task is a row of losses for each of the methods a, b, c and so on."""
+    return Suite(
+        {task: study(list(map(cell, "abcdefgh", losses)), None) for task, losses in tasks.items()}
+    )

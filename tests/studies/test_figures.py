@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from matplotlib import pyplot
 
+from jaxadapt.studies.suite import Suite
+
 SIZES = [0.1, 0.001, 1.0, 0.01]
 
 
@@ -71,3 +73,28 @@ def test_a_users_figure_keeps_its_size_and_counts_what_the_legend_leaves_out():
     made_up.study(grids(40, [1])).plot(ax=ax)
     *named, rest = assert_roomy(figure)
     assert rest == f"and {40 - len(named)} more" and tuple(figure.get_size_inches()) == (6, 4)
+
+
+def test_each_task_has_a_panel_in_the_same_colours_over_one_legend():
+    cells, names = grids(4, range(10)), [r"_$\nonsense{$", "no target"]
+    suite = Suite({names[0]: made_up.study(cells), names[1]: made_up.study(cells, None)})
+    figure = suite.plot()
+    assert assert_roomy(figure) == [f"method {m} (size=0 to 9)" for m in range(4)]
+    assert [ax.get_title() for ax in figure.axes] == names
+    assert [ax.get_ylabel() for ax in figure.axes] == ["Share of runs solved", "loss"]
+    colours = [
+        {line.get_label(): line.get_color() for line in ax.lines}
+        for ax in (*figure.axes, suite.plot_ranking())
+    ]
+    assert colours[0] == colours[1] == colours[2] and len(colours[0]) == 40
+
+
+def test_the_ranking_is_drawn_with_the_best_on_top():
+    cells = [made_up.cell(r"$\nonsense{$", [2, 2, 1]), made_up.cell("b" * 60, [1, 1, 2])]
+    suite = Suite({"task": made_up.study(cells)})
+    ax, rows = suite.plot_ranking(), suite.ranking()
+    ax.figure.draw_without_rendering()
+    assert np.prod(ax.get_position().size) > 0.5 and ax.yaxis_inverted()
+    assert [text.get_text() for text in ax.get_yticklabels()] == [cells[1].label, cells[0].label]
+    for row, dot, bar in zip(rows, ax.lines, ax.collections, strict=True):
+        assert (*dot.get_xdata(), *bar.get_segments()[0][:, 0]) == row["mean_rank"]

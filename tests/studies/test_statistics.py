@@ -7,6 +7,7 @@ from scipy import stats
 
 from jaxadapt.studies.statistics import (
     LowerBound,
+    bounded_mean,
     compare,
     expected_evaluations,
     interquartile_mean,
@@ -30,6 +31,14 @@ def test_the_success_rate_is_wilsons(successes, trials):
     estimate = success_rate(np.arange(trials) < successes, confidence=0.9)
     assert estimate == pytest.approx((successes / trials, *expected))
     assert 0 <= estimate.low <= estimate.value <= estimate.high <= 1
+    ranks = bounded_mean(3 + 2 * (np.arange(trials) < successes), 3, 5, confidence=0.9)
+    assert ranks == pytest.approx(3 + 2 * np.array([successes / trials, *expected]))
+
+
+def test_a_bounded_mean_of_many_seeds_has_the_t_interval():
+    values = np.random.default_rng(0).beta(2, 5, 10**5)
+    low, high = stats.ttest_1samp(values, 0).confidence_interval()
+    assert bounded_mean(values, 0, 1)[1:] == pytest.approx((low, high), abs=0.01 * (high - low))
 
 
 @pytest.mark.parametrize("count", [61, 600])
@@ -161,6 +170,7 @@ def test_summaries_reproduce_and_ignore_the_order_of_seeds():
         (lambda: median([]), "values needs one number"),
         (lambda: median([[1, 2]]), "values needs one number"),
         (lambda: median([1], confidence=95), "confidence"),
+        (lambda: bounded_mean([nan], 0, 1), "between 0 and 1"),
         (lambda: success_rate([0, 2]), "solved must hold"),
         (lambda: compare([1], [1, 2]), "first and second"),
         (lambda: expected_evaluations([1, 2], [True]), "evaluations and solved"),

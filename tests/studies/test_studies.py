@@ -2,19 +2,25 @@ import functools
 import sys
 import types
 
+import chex
 import jax
 import jax.numpy as jnp
+import made_up
 import numpy as np
 import optax
 import pandas
 import pytest
 import runs
+from evosax import algorithms
 from matplotlib import pyplot
 from scipy import stats
 
 import jaxadapt as ja
-from examples import parity_study
+from examples import evosax_study, parity_study
 from jaxadapt import __main__ as command
+from jaxadapt import core
+from jaxadapt.runtime import eager
+from jaxadapt.trees import ravel
 
 KEY = jax.random.key(0)
 SMALL, LARGE = "fixed (step_size=0.003)", "fixed (step_size=0.1)"
@@ -114,7 +120,7 @@ def test_no_success_and_equal_seeds_give_an_honest_summary(study):
     assert worst["success_rate"] == pytest.approx((0, 0, 0.1611), abs=1e-4)
     assert worst["expected_evaluations"].value == 20 * 301
     assert "> " in str(study).splitlines()[-1] and "nan" not in str(study.summary())
-    flat = runs.study(methods={"a": ja.classic.weight_search()}, start=jnp.ones(3), steps=0)
+    flat = made_up.study([made_up.cell("a", [3] * 20)], 1e-4)
     assert flat.summary()[0]["iqm_loss"] == flat.summary()[0]["median_loss"] == (3, 3, 3)
     assert flat.compare("a", "a").probability_of_improvement.value == 0.5
 
@@ -130,14 +136,67 @@ def test_compare_is_paired_and_a_grids_name_is_its_best_cell(study):
     assert study.compare("adaptive", "fixed", "loss", higher_is_better=True).second == SMALL
 
 
-def test_metrics_score_the_weights_that_validation_kept():
+@pytest.fixture(scope="module")
+def mixed():
+    """An objective with a target, beside a supervised task with metrics and no target."""
     x, y = runs.X, runs.X.prod(1)
-    task = functools.partial(ja.fit, net=runs.NET, x=x, y=y, validation=(x, -y), steps=200)
+    tasks = {
+        "sphere": ja.objective(runs.sphere, runs.draw),
+        "product": functools.partial(ja.fit, net=runs.NET, x=x, y=y, validation=(x, -y), steps=200),
+    }
     metrics = {
         "output": lambda w: runs.NET.apply(w, x[0]),
         "error": lambda w: jnp.mean((runs.NET.apply(w, x)[:, 0] + y) ** 2) / 2,
     }
-    found = ja.study(KEY, task, {"a": ja.classic.weight_search()}, seeds=2, metrics=metrics)
+    options = {"steps": {"sphere": 300}, "target": {"sphere": 1e-4}}
+    methods = {"a": ja.classic.weight_search(0.1)}
+    return ja.study(KEY, tasks, methods, seeds=20, metrics={"product": metrics}, **options)
+
+
+def test_each_task_runs_as_it_would_alone(mixed, study):
+    runs.assert_identical(mixed["sphere"]["a"], study[LARGE])
+    assert [one.target for one in mixed.studies.values()] == [1e-4, None]
+    frame = pandas.DataFrame(mixed.rows())
+    assert list(frame.task) == ["sphere"] * 20 + ["product"] * 20 and frame.columns[0] == "task"
+    np.testing.assert_array_equal(frame.error.isna(), frame.task == "sphere")
+    sphere, product = str(mixed.summary()).split("\n\n")
+    assert sphere == f"sphere\n{mixed['sphere'].summary()}" and "median_error" in product
+    assert mixed.ranking()[0]["mean_rank"] == (1, 1, 1)
+
+
+def test_several_tasks_save_and_load(mixed, tmp_path):
+    ja.save(tmp_path / "suite", mixed)
+    for like in (None, mixed):
+        loaded = ja.load(tmp_path / "suite", like=like)
+        assert (loaded.rows(), str(loaded)) == (mixed.rows(), str(mixed))
+        runs.assert_identical(loaded["product"], mixed["product"])
+
+
+def test_several_tasks_resume_from_one_checkpoint(study, tmp_path, monkeypatch):
+    path, run = tmp_path / "checkpoint", eager.run
+    tasks = {"near": functools.partial(runs.SPHERE, target=0.1), "far": runs.SPHERE}
+    race = functools.partial(ja.study, KEY, methods=runs.METHODS, seeds=20, checkpoint=path)
+
+    def interrupted(plan):
+        if plan.options.checkpoint.place == 3:
+            raise KeyboardInterrupt
+        return run(plan)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(eager, "run", interrupted)
+        race(tasks)
+    assert len(ja.load(path).runs) == 3
+    resumed = race(tasks)
+    runs.assert_identical(resumed["far"], study)
+    runs.assert_identical(resumed["near"], runs.study(target=0.1))
+    with pytest.raises(ValueError, match="other methods or tasks"):
+        race({"near": tasks["near"]})
+    with pytest.raises(ValueError, match=r"(?s)other options.*task 'far'"):
+        race(tasks | {"far": tasks["near"]})
+
+
+def test_metrics_score_the_weights_that_validation_kept(mixed):
+    found = mixed["product"]
     rows, last = pandas.DataFrame(found.rows()), found["a"].history["error"][:, -1]
     np.testing.assert_allclose(rows.error, rows.validation_loss, rtol=1e-5)
     assert np.all(rows.error < last) and np.shape(rows.output[0]) == (1,)
@@ -212,6 +271,14 @@ def task(**options):
         ({"seeds": range(10**12)}, "limit"),
         *(({"seeds": seeds}, "distinct whole") for seeds in ([], [1, 1], [-1], [0.5], [2**31])),
         ({"key": 0}, "key must be"),
+        ({"task": {}}, "at least one name"),
+        ({"task": {1: runs.SPHERE}}, "at least one name"),
+        ({"task": {"a": runs.SPHERE, "b": ja.minimize}}, "(?s)partial of ja.fit.*task 'b'"),
+        ({"task": {"a": runs.SPHERE, "b": task(steps=-1)["task"]}}, "(?s)steps.*task 'b'"),
+        ({"task": {"a": task(checkpoint="file")["task"]}}, "one for all its tasks"),
+        ({"task": {"a": runs.SPHERE}, "patience": {"b": 1}}, "patience names 'b'"),
+        ({"task": {"a": runs.SPHERE}, "metrics": {"task": abs}}, "two columns"),
+        ({"task": dict.fromkeys("ab", runs.SPHERE), "seeds": 2 * 10**7}, "limit"),
     ],
 )
 def test_a_bad_study_is_refused_before_any_run(calls, change, message):
@@ -266,6 +333,36 @@ def test_the_parity_example(tmp_path):
     found = parity_study.main(seeds=20, steps=3000, path=tmp_path / "parity.png")
     assert found.summary()[0]["cell"] == "weight search"
     assert (tmp_path / "parity.png").read_bytes().startswith(b"\x89PNG")
+
+
+@jax.numpy_dtype_promotion("standard")  # evosax mixes dtypes and ranks.
+@jax.numpy_rank_promotion("allow")
+def test_the_evosax_example_takes_evosaxs_own_steps_on_our_budget(tmp_path):
+    found = evosax_study.main(20, 64, ["parity"], tmp_path / "race.png")["parity"]
+    assert (tmp_path / "race.png").read_bytes().startswith(b"\x89PNG")
+    assert {row["evaluations"] for row in found.rows()} == {65 * 16}
+    starts = [cell.result.history["loss"][:, 0] for cell in found.cells]
+    chex.assert_trees_all_close(*starts)
+
+    key = ja.restart_keys(KEY, 20)[3]
+    point, problem = evosax_study.TASKS["parity"].for_method(evosax_study.Evosax()).begin(key)
+    point, loss = ravel(point), jax.vmap(problem(0).loss)
+    strategy = algorithms.CMA_ES(16, point)
+
+    @jax.jit
+    def lowest_loss():
+        params = strategy.default_params.replace(std_init=0.1)
+
+        def generation(state, time):
+            ask_key, tell_key = jax.random.split(core.step_key(key, time))
+            population, state = strategy.ask(ask_key, state, params)
+            losses = loss(population)
+            return strategy.tell(tell_key, population, losses, state, params)[0], None
+
+        first = strategy.init(key, point, params)
+        return jax.lax.scan(generation, first, jnp.arange(0, 64, 16))[0].best_fitness
+
+    assert found["CMA-ES (std=0.1)"].loss[3] == pytest.approx(float(lowest_loss()), rel=1e-4)
 
 
 def test_a_newline_in_a_name_stays_in_its_row():
