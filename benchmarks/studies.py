@@ -1,9 +1,12 @@
 """What a large study costs: in time, in memory, in its summary, and with checkpoints.
 
+`coverage` simulates how often the interval of a mean rank holds the truth.
+
 Peak memory is that of the whole process, so run one section at a time to read it.
 """
 
 import functools
+import itertools
 import resource
 import sys
 import tempfile
@@ -12,11 +15,13 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from scipy import stats
 
 import jaxadapt as ja
 from benchmarks import timing
 from benchmarks.tasks import parity
 from jaxadapt.runtime.checkpoints import Checkpoint
+from jaxadapt.studies.statistics import bounded_mean
 
 KEY = jax.random.key(0)
 PARITY = parity()
@@ -80,12 +85,34 @@ def checkpoints(seeds=1000, steps=10_000):
     yield "longest wait for a write", timing.duration(np.diff(ends).max())
 
 
+def coverage(studies=4000):
+    """Normal losses on 3 tasks, half of whose variance they share, with means a gap apart.
+
+    The best cell fails on all the tasks of some seeds. Its true mean rank has a closed form.
+    """
+    rng = np.random.default_rng(0)
+    for seeds in (5, 20, 100):
+        shares = []
+        for cells, gap, failures in itertools.product((2, 10), (0, 0.5, 5), (0, 0.05)):
+            means = gap * np.arange(cells)
+            own, common = (rng.normal(size=(studies, tasks, seeds, cells)) for tasks in (3, 1))
+            losses = means + (own + common) / np.sqrt(2)
+            ranks = 1 + np.sum(losses[..., 1:] < losses[..., :1], axis=-1).mean(1)
+            ranks[rng.random(ranks.shape) < failures] = cells
+            truth = cells - (1 - failures) * stats.norm.cdf(means[1:] / np.sqrt(2)).sum()
+            _, low, high = np.transpose([bounded_mean(one, 1, cells) for one in ranks])
+            shares.append(np.mean((low <= truth) & (truth <= high)))
+        spread = f"{min(shares):.1%} to {max(shares):.1%}, median {np.median(shares):.1%}"
+        yield f"{seeds} seeds, {len(shares)} cases of {studies:,} studies", spread
+
+
 def main(argv=None):
     sections = {"large": large, "million": million, "checkpoints": checkpoints}
+    sections["coverage"] = coverage
     chosen = timing.options(__doc__, sections, argv)
-    sizes = {"seeds": 200, "steps": 10} if chosen.quick else {}
     for name in chosen.sections:
-        timing.table((name, "measured"), sections[name](**sizes))
+        small = {"studies": 20} if name == "coverage" else {"seeds": 200, "steps": 10}
+        timing.table((name, "measured"), sections[name](**(small if chosen.quick else {})))
 
 
 if __name__ == "__main__":

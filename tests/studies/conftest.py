@@ -1,3 +1,4 @@
+import jax
 import pytest
 from matplotlib import pyplot
 
@@ -8,6 +9,15 @@ from jaxadapt.runtime import eager
 def close_figures():
     yield
     pyplot.close("all")
+
+
+@pytest.fixture
+def unoptimised():
+    """For short runs that compare no bits, in which compiling takes most of the time."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture

@@ -20,7 +20,6 @@ from examples import evosax_study, parity_study
 from jaxadapt import __main__ as command
 from jaxadapt import core
 from jaxadapt.runtime import eager
-from jaxadapt.trees import ravel
 
 KEY = jax.random.key(0)
 SMALL, LARGE = "fixed (step_size=0.003)", "fixed (step_size=0.1)"
@@ -310,7 +309,7 @@ def test_bad_grids_and_questions_are_refused(study, call, message):
         call(study)
 
 
-def test_the_demonstration_learns(capsys, monkeypatch):
+def test_the_demonstration_learns(capsys, monkeypatch, unoptimised):
     monkeypatch.setattr(command, "sign_network", functools.partial(command.sign_network, 2))
     monkeypatch.setattr(command, "parity", functools.partial(command.parity, 20))
     assert command.main([]) == 0
@@ -329,40 +328,50 @@ def test_bench_gets_the_remaining_arguments(monkeypatch):
         command.main(["other"])
 
 
-def test_the_parity_example(tmp_path):
+def test_the_parity_example(tmp_path, unoptimised):
     found = parity_study.main(seeds=20, steps=3000, path=tmp_path / "parity.png")
     assert found.summary()[0]["cell"] == "weight search"
     assert (tmp_path / "parity.png").read_bytes().startswith(b"\x89PNG")
 
 
-@jax.numpy_dtype_promotion("standard")  # evosax mixes dtypes and ranks.
-@jax.numpy_rank_promotion("allow")
-def test_the_evosax_example_takes_evosaxs_own_steps_on_our_budget(tmp_path):
-    found = evosax_study.main(20, 64, ["parity"], tmp_path / "race.png")["parity"]
-    assert (tmp_path / "race.png").read_bytes().startswith(b"\x89PNG")
-    assert {row["evaluations"] for row in found.rows()} == {65 * 16}
-    starts = [cell.result.history["loss"][:, 0] for cell in found.cells]
-    chex.assert_trees_all_close(*starts)
+@pytest.fixture
+def lenient():
+    """evosax mixes dtypes and ranks."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
-    key = ja.restart_keys(KEY, 20)[3]
-    point, problem = evosax_study.TASKS["parity"].for_method(evosax_study.Evosax()).begin(key)
-    point, loss = ravel(point), jax.vmap(problem(0).loss)
-    strategy = algorithms.CMA_ES(16, point)
+
+def test_the_evosax_example_has_our_starts_and_budget(tmp_path, lenient, unoptimised):
+    found = evosax_study.main(20, 160, ["parity"], tmp_path / "race.png")["parity"]
+    assert (tmp_path / "race.png").read_bytes().startswith(b"\x89PNG")
+    assert {row["evaluations"] for row in found.rows()} == {161 * 16}
+    starts = [cell.result.history["loss"][:, 0] for cell in found.cells]
+    chex.assert_trees_all_close(*starts, rtol=1e-5)
+    assert np.all(found["CMA-ES (std=0.1)"].loss < starts[0])
+
+
+def test_the_wrapper_takes_evosaxs_own_steps(lenient, unoptimised):
+    # CMA-ES's first eigenvectors are degenerate, so rounding would part the two runs.
+    start, algorithm = jnp.arange(3.0), algorithms.SNES
+    task, method = ja.objective(runs.sphere, start), evosax_study.Evosax(algorithm, 6, 0.5)
 
     @jax.jit
-    def lowest_loss():
-        params = strategy.default_params.replace(std_init=0.1)
+    def means():
+        strategy = algorithm(6, start)
+        params = strategy.default_params.replace(std_init=0.5)
 
         def generation(state, time):
-            ask_key, tell_key = jax.random.split(core.step_key(key, time))
+            ask_key, tell_key = jax.random.split(core.step_key(KEY, time))
             population, state = strategy.ask(ask_key, state, params)
-            losses = loss(population)
+            losses = jax.vmap(runs.sphere)(population)
             return strategy.tell(tell_key, population, losses, state, params)[0], None
 
-        first = strategy.init(key, point, params)
-        return jax.lax.scan(generation, first, jnp.arange(0, 64, 16))[0].best_fitness
+        end, _ = jax.lax.scan(generation, strategy.init(KEY, start, params), jnp.arange(0, 60, 6))
+        return end.mean, ja.scan(KEY, task, method, 60)[0].method.point
 
-    assert found["CMA-ES (std=0.1)"].loss[3] == pytest.approx(float(lowest_loss()), rel=1e-4)
+    theirs, ours = means()
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    assert runs.sphere(ours) < 0.5
 
 
 def test_a_newline_in_a_name_stays_in_its_row():
