@@ -49,7 +49,7 @@ def add(axes: Sequence["Axes"], *, own_figure: bool) -> None:
     makes_room = isinstance(
         layout, layout_engine.ConstrainedLayoutEngine | layout_engine.TightLayoutEngine
     )
-    if makes_room:
+    if layout is not None and makes_room:
         layout.execute(figure)  # The axes have their true size only after this.
     spans = axes if own_figure else [ax]
     entries, columns = _fitted(entries, spans, own_figure)

@@ -29,11 +29,12 @@ class Look(NamedTuple):
     """What a legend calls all the shades of this hue together."""
 
     @property
-    def colour(self) -> tuple[float, ...]:
+    def colour(self) -> tuple[float, float, float]:
         """Red, green and blue, from 0 to 1."""
         pure = np.array(list(bytes.fromhex(_COLOURS[self.hue % len(_COLOURS)][1:]))) / 255
         towards, most = (1, _PALEST) if self.shade < 0 else (0, _DARKEST)
-        return tuple((pure + (towards - pure) * most * abs(self.shade)).tolist())
+        red, green, blue = (pure + (towards - pure) * most * abs(self.shade)).tolist()
+        return red, green, blue
 
     @property
     def dashes(self) -> Any:

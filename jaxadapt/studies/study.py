@@ -176,7 +176,8 @@ def _plans(
     plans = []
     for group in groups:
         place, tiled = next(places), np.tile(seeds, len(group))
-        checked = check_options(**options | {"restarts": len(tiled), "checkpoint": place})
+        options.update(restarts=len(tiled), checkpoint=place)
+        checked = check_options(**options)
         method = _stack([entry.method for entry in group], len(seeds))
         plans.append(driver.plan(key, built(method.standardises), method, checked, seeds=tiled))
         if place is not None and place.place:  # The first is recalled as it starts to run.

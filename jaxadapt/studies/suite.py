@@ -91,7 +91,7 @@ class Suite:
         """
         cells = self._cells
         found = self._ranks(list(range(len(cells))), metric, higher_is_better)
-        rows = (
+        rows: Iterator[dict[str, Any]] = (
             {
                 "cell": cell.label,
                 "method": cell.method,

@@ -21,6 +21,8 @@ from jaxadapt import __main__ as command
 from jaxadapt import core
 from jaxadapt.runtime import eager
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 KEY = jax.random.key(0)
 SMALL, LARGE = "fixed (step_size=0.003)", "fixed (step_size=0.1)"
 
@@ -309,7 +311,7 @@ def test_bad_grids_and_questions_are_refused(study, call, message):
         call(study)
 
 
-def test_the_demonstration_learns(capsys, monkeypatch, unoptimised):
+def test_the_demonstration_learns(capsys, monkeypatch):
     monkeypatch.setattr(command, "sign_network", functools.partial(command.sign_network, 2))
     monkeypatch.setattr(command, "parity", functools.partial(command.parity, 20))
     assert command.main([]) == 0
@@ -328,7 +330,8 @@ def test_bench_gets_the_remaining_arguments(monkeypatch):
         command.main(["other"])
 
 
-def test_the_parity_example(tmp_path, unoptimised):
+def test_the_parity_example(tmp_path, monkeypatch):
+    monkeypatch.delitem(parity_study.METHODS, "without its forecast")  # One compilation fewer.
     found = parity_study.main(seeds=20, steps=3000, path=tmp_path / "parity.png")
     assert found.summary()[0]["cell"] == "weight search"
     assert (tmp_path / "parity.png").read_bytes().startswith(b"\x89PNG")
@@ -341,7 +344,7 @@ def lenient():
         yield
 
 
-def test_the_evosax_example_has_our_starts_and_budget(tmp_path, lenient, unoptimised):
+def test_the_evosax_example_has_our_starts_and_budget(tmp_path, lenient):
     found = evosax_study.main(20, 160, ["parity"], tmp_path / "race.png")["parity"]
     assert (tmp_path / "race.png").read_bytes().startswith(b"\x89PNG")
     assert {row["evaluations"] for row in found.rows()} == {161 * 16}
@@ -350,7 +353,7 @@ def test_the_evosax_example_has_our_starts_and_budget(tmp_path, lenient, unoptim
     assert np.all(found["CMA-ES (std=0.1)"].loss < starts[0])
 
 
-def test_the_wrapper_takes_evosaxs_own_steps(lenient, unoptimised):
+def test_the_wrapper_takes_evosaxs_own_steps(lenient):
     # CMA-ES's first eigenvectors are degenerate, so rounding would part the two runs.
     start, algorithm = jnp.arange(3.0), algorithms.SNES
     task, method = ja.objective(runs.sphere, start), evosax_study.Evosax(algorithm, 6, 0.5)
