@@ -40,6 +40,7 @@ from jaxadapt.storage import load, save
 from jaxadapt.studies.grid import grid
 from jaxadapt.studies.outcome import Study
 from jaxadapt.studies.study import study
+from jaxadapt.studies.suite import Suite
 from jaxadapt.tasks.objective import objective
 from jaxadapt.tasks.supervised import supervised
 
@@ -51,6 +52,7 @@ __all__ = [
     "Result",
     "Status",
     "Study",
+    "Suite",
     "Trial",
     "activation",
     "ask_tell",
