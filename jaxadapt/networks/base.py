@@ -1,6 +1,7 @@
 """What every network offers. Each hook's default works through taps, on any model."""
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -8,13 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxadapt.engines.jaxpr import cache
+from jaxadapt.engines.jaxpr.downstream import Downstream
 from jaxadapt.engines.jaxpr.guards import Guarded
+from jaxadapt.engines.scalars import scalarised
 from jaxadapt.networks import padding
-from jaxadapt.networks.taps import RecordingTap, Tap
+from jaxadapt.networks.taps import Known, RecordingTap, Tap
 from jaxadapt.trees import Tree, is_array, is_traced, plain, working_dtype
 
 if TYPE_CHECKING:
@@ -115,11 +118,16 @@ class Network(abc.ABC):
     def respond(
         self, params: Tree, pattern: Pattern, trace: Trace, site: int, offset: Array
     ) -> Array:
-        """The output when one site is moved by ``offset``. Override this to answer faster."""
-        sites, structure = jax.tree.flatten(trace.pre_activations)
-        offsets = jax.tree.unflatten(
-            structure, [offset if n == site else None for n in range(len(sites))]
-        )
+        """The output when one site is moved by ``offset``. Earlier ones are read from ``trace``."""
+        offsets: list[Tree] = []
+        for entry in trace.pre_activations:  # An array, or the sites of a scan.
+            sites, structure = jax.tree.flatten(entry)
+            moves = [offset if n == site else None for n in range(len(sites))]
+            if is_array(entry) and site >= 0:
+                offsets.append(Known(entry if site else entry + offset.astype(entry.dtype)))
+            else:
+                offsets.append(jax.tree.unflatten(structure, moves))
+            site -= len(sites)
         return self.trace(params, pattern, offsets).output
 
     # Sweeping a site, one neuron at a time.
@@ -130,15 +138,29 @@ class Network(abc.ABC):
 
     def trial_loss(self, loss: Callable[[Array], Array]) -> Callable[[Array], Array]:
         """The loss of one trial, in the form that is fastest to map over very many."""
-        return loss
+        return lambda offset: scalarised(Downstream.of(loss, offset))(offset)
 
     def trial_width(self, site: int) -> int | None:
         """How many numbers a trial at a site holds, if fewer than a whole forward pass."""
         return None
 
-    def shortcut(self, params: Tree, trace: Trace, site: int) -> "Shortcut | None":
+    def shortcut(
+        self, params: Tree, pattern: Pattern, trace: Trace, site: int
+    ) -> "Shortcut | None":
         """A way to try all of a site's neurons for about the cost of one."""
-        return None
+        zeros = jnp.zeros_like(jax.tree.leaves(trace.pre_activations)[site])
+        if zeros.ndim != 1:
+            return None
+        whole = Downstream.of(functools.partial(self.respond, params, pattern, trace, site), zeros)
+        if (found := whole.around_a_matrix(len(zeros))) is None:
+            return None
+        activity, weights, onward = found
+        following = jnp.tensordot(activity(zeros), weights, 1)
+        width = max(following.size, onward.widest)
+        work = len(zeros) * (following.size + onward.operations) / whole.operations
+        return Shortcut(
+            lambda step: activity(zeros + step), weights, following, onward, work, width
+        )
 
     # Going backward, and updating the weights.
 
@@ -199,12 +221,37 @@ class Network(abc.ABC):
 
 
 class Shortcut(NamedTuple):
-    """One pattern's trials at a site where moving a neuron changes only its own activity."""
+    """One pattern's trials at a site where moving a neuron changes only its own activity.
 
-    changes: Callable[[Array], Array]
-    """How each neuron's activity answers a step of its own."""
-    score_each: Callable[[Array, Callable[[Array], Array]], Array]
-    """A score of the output, when each activity in turn is changed by so much."""
+    That changes the next layer by a multiple of the neuron's own row of weights, so a sweep of all
+    the neurons costs no more than one matrix product.
+    """
+
+    activity: Callable[[Any], Array]
+    """Of each neuron, when it is moved by a step."""
+    weights: Array
+    following: Array
+    """The next layer's pre-activation."""
+    onward: Callable[[Array], Array]
+    """The output, from that."""
+    work: float
+    """What the sweep costs, in trials of the whole site."""
+    width: int
+    """How many numbers one trial holds."""
+
+    def changes(self, step: Array) -> Array:
+        """How each neuron's activity answers a step of its own."""
+        return self.activity(step) - self.activity(0.0)
+
+    def score_each(self, changes: Array, score: Callable[[Array], Array]) -> Array:
+        """A score of the output, when each activity in turn is changed by so much."""
+
+        def respond(change: Array, row: Array) -> Array:
+            return score(self.onward(self.following + change * row))
+
+        # The barrier makes XLA really transpose, so that the loop over neurons reads in order.
+        columns = jnp.moveaxis(self.weights.astype(changes.dtype), 0, -1)
+        return jax.vmap(scalarised(respond), (0, -1))(changes, lax.optimization_barrier(columns))
 
 
 def at_own_precision(compute: Callable[[], Tree], params: Tree, x: Any) -> Tree:

@@ -20,7 +20,6 @@ from jaxadapt.networks.taps import Tap
 
 _FEW_OUTPUTS = 32  # With more, a sweep costs well over the two products of backpropagation.
 _ACTIVATION_WORK = 40  # An activation costs about as much as this many multiply-adds.
-_WIDEST_SWEEP = 2**25  # Numbers that one pattern's sweep may hold.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,16 +85,8 @@ class Layered(BuiltIn):
         return hidden and self.activation.is_elementwise(self._site(site))
 
     def sweep_work(self, site: int, neurons: int, stepped: bool) -> float:
-        """With the shortcut, a trial skips the next layer's product."""
-
-        def work(first: int) -> int:
-            widths = self.sizes[first + 1 :]
-            pairs = zip(widths, (*widths[1:], 0), strict=True)
-            return sum(n * (m + _ACTIVATION_WORK) for n, m in pairs)
-
-        if not self.has_shortcut(site) or neurons * max(self.sizes[site + 2 :]) > _WIDEST_SWEEP:
-            return neurons
-        return neurons * work(site + 1) / work(site)
+        """Directions are cheap here, since no trial runs the layers before its site."""
+        return neurons
 
     def trial_loss(self, loss: Function) -> Function:
         """A few outputs are best kept as separate scalars."""
@@ -103,27 +94,29 @@ class Layered(BuiltIn):
 
     def trial_width(self, site: int) -> int:
         """The widest layer that a trial runs."""
-        return max(self.sizes[site + 1 + self.has_shortcut(site) :])
+        return max(self.sizes[site + 1 :])
 
-    def shortcut(self, params: list[Layer], trace: Trace, site: int) -> Shortcut | None:
-        """One neuron changes the next layer by a multiple of its own row of weights, so the whole
-        sweep of a hidden layer costs no more than one matrix product."""
+    def shortcut(
+        self, params: list[Layer], pattern: Pattern, trace: Trace, site: int
+    ) -> Shortcut | None:
+        """It is known without reading a jaxpr."""
         if not self.has_shortcut(site):
             return None
+
+        def work(first: int) -> int:
+            widths = self.sizes[first + 1 :]
+            pairs = zip(widths, (*widths[1:], 0), strict=True)
+            return sum(n * (m + _ACTIVATION_WORK) for n, m in pairs)
+
         here, following = trace.pre_activations[site : site + 2]
-
-        def changes(step: Array) -> Array:
-            return self.activation.activity(here + step) - self.activation.activity(here)
-
-        def score_each(changes: Array, score: Function) -> Array:
-            def respond(change: Array, row: Array) -> Array:
-                return score(self._onward(params, site + 1, following + change * row, Tap()))
-
-            # The barrier makes XLA really transpose, so that the loop over neurons reads in order.
-            columns = jax.lax.optimization_barrier(params[site + 1]["w"].astype(changes.dtype).T)
-            return jax.vmap(scalarised(respond), (0, 1))(changes, columns)
-
-        return Shortcut(changes, score_each)
+        return Shortcut(
+            lambda step: self.activation.activity(here + step),
+            params[site + 1]["w"],
+            following,
+            lambda following: self._onward(params, site + 1, following, Tap()),
+            len(here) * work(site + 1) / work(site),
+            self.trial_width(site + 1),
+        )
 
     def layer_inputs(self, pattern: Pattern, trace: Trace) -> list[Array]:
         """The pattern, then each hidden layer's activity."""

@@ -1,7 +1,7 @@
 """Taps: the marks at which a network shows its pre-activations and takes trial offsets."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -46,6 +46,12 @@ class Tap:
         return transform(forward)()
 
 
+class Known(NamedTuple):
+    """In place of an offset: the pre-activation itself, so that nothing before it need run."""
+
+    value: Array
+
+
 class RecordingTap(Tap):
     """Records each pre-activation, and adds an offset to it.
 
@@ -77,7 +83,9 @@ class RecordingTap(Tap):
     def __call__(self, pre_activation: Array) -> Array:
         """Record the pre-activation, and return it moved by its offset."""
         pre_activation, offset = super().__call__(pre_activation), self._next_offset()
-        if offset is not None:
+        if isinstance(offset, Known):
+            pre_activation = offset.value
+        elif offset is not None:
             pre_activation = pre_activation + offset.astype(pre_activation.dtype)
         self.records.append(pre_activation)
         return lax.stop_gradient(pre_activation) if self._cut else pre_activation

@@ -8,7 +8,8 @@ from guards import undifferentiable
 import jaxadapt as ja
 from examples import digits, fashion_data
 from jaxadapt.engines import memory
-from jaxadapt.methods.neurons import sweeps
+from jaxadapt.runtime import driver
+from jaxadapt.runtime.options import check_options
 
 KEY = jax.random.key(0)
 
@@ -82,12 +83,34 @@ def test_chunks_of_patterns_change_nothing(kind, monkeypatch):
 
 
 def test_the_kind_of_trial_follows_the_cost():
-    def swept(sizes):
-        net = ja.mlp(sizes)
-        return [sweeps.sweeps(net, site, n, "auto", 32) for site, n in enumerate(sizes[1:])]
+    def trials(sizes):
+        task = ja.supervised(ja.mlp(sizes), *problem(2, sizes), loss=ja.cross_entropy)
+        plan = driver.plan(KEY, task, ja.neuron_search(), check_options(1))
+        return plan.signature.analysis.step_cost // 2 - 1
 
-    assert swept([784, 128, 128, 128, 10]) == [True] * 4
-    assert swept([784, 1024, 1024, 1024, 10]) == [False, True, True, True]
+    assert trials([784, 128, 128, 128, 10]) == 2 * (3 * 128 + 10)
+    assert trials([784, 1024, 1024, 1024, 10]) == 2 * (64 + 2 * 1024 + 10)
+
+
+@pytest.mark.parametrize(("skip", "trials_at_the_site"), [(False, 40), (True, 2 * 40)])
+def test_a_tapped_layer_takes_the_shortcut_unless_a_path_goes_round_its_weights(
+    skip, trials_at_the_site
+):
+    def apply(params, x, tap):
+        hidden = jax.nn.silu(tap(x @ params[0]["w"] + params[0]["b"]))
+        output = tap(params[1]["w"].T @ hidden + params[1]["b"])
+        return output * (1 + jnp.tanh(hidden[:3])) if skip else output
+
+    net = ja.network(ja.mlp([5, 40, 3]).init, apply)
+    x, y = problem(256, [5, 3])
+    update, run = one_update(net, x, y, trials="neurons")
+
+    def loss(params):
+        return optax.softmax_cross_entropy_with_integer_labels(net.apply(params, x), y).mean()
+
+    for found, expected in zip(update, jax.grad(loss)(net.init(KEY)), strict=True):
+        assert cosine(found["w"], expected["w"]) > 0.999
+    assert run.evaluations == 256 * (1 + trials_at_the_site + 2 * 3)
 
 
 @pytest.mark.parametrize("kind", ["neurons", "directions"])

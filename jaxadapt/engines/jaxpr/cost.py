@@ -12,10 +12,11 @@ _WHILE_TURNS = 100  # A guess, since the length of such a loop is not known.
 
 def operations(program: Any) -> int:
     """The numbers that its equations compute, counting each term of a matrix product."""
-    return sum(map(_operations, getattr(program, "jaxpr", program).eqns))
+    return sum(map(of_equation, getattr(program, "jaxpr", program).eqns))
 
 
-def _operations(equation: JaxprEqn) -> int:
+def of_equation(equation: JaxprEqn) -> int:
+    """The same for one equation."""
     name, params = equation.primitive.name, equation.params
     if inner := [operations(one) for value in params.values() for one in inner_programs(value)]:
         return sum(inner) * (_WHILE_TURNS if name == "while" else params.get("length", 1))

@@ -18,13 +18,14 @@ from jaxadapt.methods import reachability
 from jaxadapt.methods.neurons import offsets as control
 from jaxadapt.methods.neurons.directions import FEWEST_DIRECTIONS, along_directions, direction_count
 from jaxadapt.methods.neurons.offsets import Estimate, Findings, Offsets, findings
-from jaxadapt.networks.base import Network, Trace
+from jaxadapt.networks.base import Trace
 from jaxadapt.networks.batch import Batch, Rows
 from jaxadapt.trees import Tree, working_dtype
 
 Kind = Literal["auto", "neurons", "directions"]
 
 _WORTH = 3  # One neuron at a time is exact, and worth this many times the work of directions.
+_WIDEST_SWEEP = 2**25  # Numbers that one pattern's sweep may hold.
 _REACHES = (1, 1, 1, 1, 1, 2, 4, 8)
 _ONE_SIDED = 256  # From this batch size on, the noise of running one side of a pair averages out.
 
@@ -91,14 +92,20 @@ class Sweeps(NamedTuple):
         shape = jax.tree.leaves(trace.pre_activations)[site].shape[1:]
         neurons, ticks, discount = math.prod(shape), 1, None
 
+        first = jax.tree.map(lambda leaf: leaf[0], trace)
+        shortcut = net.shortcut(params, batch.first_row.patterns, first, site)
+
         def is_swept(neurons: int) -> bool:
-            return sweeps(
-                net, site, neurons, self.kind, self.directions or FEWEST_DIRECTIONS, stepped
-            )
+            work = net.sweep_work(site, neurons, stepped)
+            if shortcut is not None and neurons * shortcut.width <= _WIDEST_SWEEP:
+                work = min(work, shortcut.work)
+            if self.kind != "auto":
+                return self.kind == "neurons"
+            return work <= _WORTH * (self.directions or FEWEST_DIRECTIONS)
 
         if is_swept(neurons):
-            if net.shortcut(params, trace, site) is not None:
-                return by_rank_one(key, *trial), False
+            if shortcut is not None:
+                return by_rank_one(key, *trial, shortcut.width), False
             reaches = jnp.ones(batch.rows.size, dtype)
             if not smooth_loss:  # Or a class whose logit lies far below the rest is never tried.
                 reaches = jnp.asarray(_REACHES, dtype)[
@@ -125,15 +132,6 @@ class Sweeps(NamedTuple):
 
         slopes, informative = lax.map(repeat, jnp.arange(repeats))
         return Findings(slopes.mean(0), informative.mean(), costs[0]), together
-
-
-def sweeps(
-    net: Network, site: int, neurons: int, kind: Kind, directions: int, stepped: bool = False
-) -> bool:
-    """Whether to try a site's neurons one at a time, rather than along random directions."""
-    if kind != "auto":
-        return kind == "neurons"
-    return min(neurons, net.sweep_work(site, neurons, stepped)) <= _WORTH * directions
 
 
 def one_at_a_time(
@@ -168,7 +166,7 @@ def one_at_a_time(
 
 
 def by_rank_one(
-    key: Array, batch: Batch, params: Tree, trace: Trace, site: int, step_size: Array
+    key: Array, batch: Batch, params: Tree, trace: Trace, site: int, step_size: Array, width: int
 ) -> Findings:
     """The same for a hidden layer that has the rank-one shortcut.
 
@@ -177,11 +175,12 @@ def by_rank_one(
     a step activation this is exact; otherwise it adds noise of the order of the step size.
     """
     model, net = batch.model, batch.model.net
-    neurons, one_sided = trace.pre_activations[site].shape[-1], batch.rows.size >= _ONE_SIDED
+    neurons = jax.tree.leaves(trace.pre_activations)[site].shape[-1]
+    one_sided = batch.rows.size >= _ONE_SIDED
 
     def differences(item: tuple[Rows, Trace, Array]) -> Array:
         row, trace, coin = item
-        shortcut = net.shortcut(params, trace, site)
+        shortcut = net.shortcut(params, row.patterns, trace, site)
         assert shortcut is not None
 
         def losses(changes: Array) -> Array:
@@ -199,7 +198,5 @@ def by_rank_one(
 
     coins = noise.signs(key, (batch.rows.size, neurons), step_size.dtype)
     count = neurons * (1 if one_sided else 2)
-    found = map_in_chunks(
-        differences, (batch.rows, trace, coins), count * (net.trial_width(site) or model.width)
-    )
+    found = map_in_chunks(differences, (batch.rows, trace, coins), count * width)
     return findings(found, step_size, count)
