@@ -9,12 +9,14 @@ import optax
 from jax import Array
 
 from jaxadapt.core import Problem
+from jaxadapt.trees import Tree
 
 STEADY = np.array(3e-3)
 """A rate that is low enough to end on, and suits a layer of any usual width."""
 
 _FALLING = np.array(1e-2)
 _USUAL_SIZE, _SHARES = 0.15, (0.1, 2.0)  # A fan-in of about 50 gets the full rate.
+_NOISY_SHARE = 0.15  # It takes the highest rate of a leaf back to the steady one.
 
 
 def default(optimizer: Callable, decay: bool, problem: Problem) -> tuple[Callable, np.ndarray]:
@@ -43,3 +45,10 @@ def adam_by_leaf_size(rate: Array) -> optax.GradientTransformation:
         lambda updates, shares, params=None: (jax.tree.map(jnp.multiply, updates, shares), shares),
     )
     return optax.chain(optax.adam(rate), by_size)
+
+
+def shortened(before: Tree, after: Tree, noisy: frozenset[int]) -> Tree:
+    """A step that is shorter for the ``noisy`` leaves, which a high rate would only scatter."""
+    pairs = enumerate(zip(jax.tree.leaves(before), jax.tree.leaves(after), strict=True))
+    leaves = [old + _NOISY_SHARE * (new - old) if n in noisy else new for n, (old, new) in pairs]
+    return jax.tree.unflatten(jax.tree.structure(after), leaves)

@@ -86,6 +86,8 @@ class Estimate(NamedTuple):
     error: Array | None = None
     stepped: tuple[int, ...] = ()
     """The searched sites that have a size of their own, and no smooth path to the loss."""
+    noisy_leaves: frozenset[int] = frozenset()
+    """Those that feed only sites before a step whose neurons all moved at once."""
 
 
 class Estimator(Protocol):

@@ -131,6 +131,8 @@ class NeuronSearch(Method):
         found = estimator.estimate(key, batch, state.point, state.offsets)
         update, memory = fit.update(state.fit, batch, state.point, found, state.offsets)
         point, moments, size = chain.descend(state.point, update, state.descent, problem)
+        if chain.optimizer is rates.adam_by_leaf_size:
+            point = rates.shortened(state.point, point, found.noisy_leaves)
         if problem.horizon is None:
             point = within_reach(batch, point, found, state.offsets)
         offsets = adapt(state.offsets, found, batch.rows.size)

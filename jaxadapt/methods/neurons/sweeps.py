@@ -49,6 +49,7 @@ class Sweeps(NamedTuple):
         trace, target = batch.trace(params), batch.first_row.targets
         smooth_loss = has_derivative(lambda o: batch.model.score(o, target), trace.output[0])
         found, wanted, least, hard = [], [], [], []
+        fed: dict[bool, frozenset[int]] = dict.fromkeys((False, True), frozenset())
         for site, trained in enumerate(reachability.feeding_leaves(batch, point)):
             stepped, together = (
                 bool(trained) and reachability.is_stepped(batch, params, site),
@@ -64,13 +65,13 @@ class Sweeps(NamedTuple):
             smooth = smooth_loss and not stepped
             hard += [site] * bool(trained and not smooth)
             wanted.append(control.INFORMATIVE_IF_SMOOTH if smooth else control.INFORMATIVE)
+            fed[together and stepped] |= trained
             least.append(control.LEAST_TOGETHER if together and stepped else control.LEAST)
         slopes, informative, evaluations = zip(*found, strict=True)
         shortfall = jnp.array(wanted, dtype) - jnp.stack(informative)
         limits = jnp.array(least, dtype), control.LARGEST
-        return Estimate(
-            trace, list(slopes), 1 + sum(evaluations), shortfall, limits, None, tuple(hard)
-        )
+        cost, noisy = 1 + sum(evaluations), fed[True] - fed[False]
+        return Estimate(trace, list(slopes), cost, shortfall, limits, None, tuple(hard), noisy)
 
     def _search(
         self,
