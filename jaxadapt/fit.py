@@ -8,9 +8,10 @@ from jaxadapt.core import Method
 from jaxadapt.methods import default
 from jaxadapt.networks.base import Network
 from jaxadapt.networks.losses import LossFunction, squared_error
-from jaxadapt.runtime import driver
+from jaxadapt.runtime import driver, feeding
 from jaxadapt.runtime.options import Metrics, Path, check_options
 from jaxadapt.search.result import Result
+from jaxadapt.tasks.batches import on_batches
 from jaxadapt.tasks.models import Trainable
 from jaxadapt.tasks.supervised import supervised
 from jaxadapt.trees import Tree
@@ -20,7 +21,7 @@ def fit(
     key: Array,
     net: Network,
     x: Any,
-    y: Any,
+    y: Any = None,
     *,
     steps: int,
     loss: LossFunction = squared_error,
@@ -47,8 +48,12 @@ def fit(
     Args:
         key: A JAX key.
         net: From `mlp`, `recurrent` or `network`.
-        x: The patterns, along the first axis: an array, a list or a data frame.
-        y: Their targets: values, or class labels numbered from 0, or one-hot rows.
+        x: The patterns, along the first axis: an array, a list or a data frame. Sequences may
+            differ in length. With no ``y``, any iterable of ``(x, y)`` batches, one for each step;
+            it is gone through again if it can be, and its first rows stand for all the data in the
+            scaling and in the reported loss. See docs/data.md.
+        y: Their targets: values, or class labels numbered from 0, or one-hot rows. A sequence has
+            one for each tick, or one in all. Those that a NumPy masked array hides do not count.
         steps: The most batches to learn from; 0 only scores the start.
         loss: ``loss(output, target) -> scalar`` for one pattern.
         method: `hybrid`, `neuron_search`, `weight_search`, `backprop`, or one of `classic`. By
@@ -72,10 +77,15 @@ def fit(
         steps, restarts, target, patience, max_evaluations,
         metrics, record_every, progress, checkpoint, engine,
     )  # fmt: skip
-    task = supervised(
-        net, x, y, loss=loss, batch_size=batch_size, params=params, validation=validation,
-        sample_weight=sample_weight, trainable=trainable,
-        standardise=getattr(method, "standardises", True),
-    )  # fmt: skip
+    settings: dict[str, Any] = {
+        "loss": loss, "batch_size": batch_size, "params": params, "validation": validation,
+        "sample_weight": sample_weight, "trainable": trainable,
+        "standardise": getattr(method, "standardises", True),
+    }  # fmt: skip
+    if y is None:
+        task, window = on_batches(net, x, feeding.reading_limit(options), **settings)
+    else:
+        task, window = supervised(net, x, y, **settings), None
     first, *others = default.candidates(net) if method is None else [method]
-    return driver.run(driver.plan(key, task, first, options, fallbacks=others))
+    plan = driver.plan(key, task, first, options, fallbacks=others)
+    return driver.run(plan) if window is None else feeding.run(plan, window)

@@ -20,6 +20,7 @@ from jaxadapt.runtime import eager, traced
 from jaxadapt.runtime.options import Options, check_method, snapshot_metrics
 from jaxadapt.runtime.plan import Plan
 from jaxadapt.runtime.programs import Analysis, Signature
+from jaxadapt.runtime.runner import Feed
 from jaxadapt.search import history
 from jaxadapt.search.restart import End, Job
 from jaxadapt.search.result import Result
@@ -79,10 +80,10 @@ def _plan(
 
 
 @own_settings()
-def run(plan: Plan) -> Result:
+def run(plan: Plan, feed: Feed | None = None) -> Result:
     """Run every restart."""
     pure, times = plan.is_traced, plan.times
-    end, records = (traced.run if pure else eager.run)(plan)
+    end, records = traced.run(plan) if pure else eager.run(plan, feed)
     xp: Any = jnp if pure else np
     if not pure:
         times = times[times < end.steps.max()]

@@ -15,7 +15,7 @@ from jaxadapt.runtime import kernel
 from jaxadapt.runtime.checkpoints import Checkpoint, Saved
 from jaxadapt.runtime.plan import Plan
 from jaxadapt.runtime.progress import Progress
-from jaxadapt.runtime.runner import Runner
+from jaxadapt.runtime.runner import Feed, Runner
 from jaxadapt.search.restart import End
 
 _LOG = logging.getLogger("jaxadapt")
@@ -36,24 +36,28 @@ def engine_for(plan: Plan, saved: Saved | None = None) -> Engine:
     )
 
 
-def run(plan: Plan) -> tuple[End, dict]:
+def run(plan: Plan, feed: Feed | None = None) -> tuple[End, dict]:
     """Every restart's end, and its records."""
     checkpoint = plan.options.checkpoint
     if jax.process_count() > 1:
         hosts.check_same(_fingerprint(plan) | {"another number of steps": digest(plan.horizon)})
     with contextlib.nullcontext() if checkpoint is None else checkpoint.held():
-        return _run(plan)
+        return _run(plan, feed)
 
 
-def _run(plan: Plan) -> tuple[End, dict]:
+def _run(plan: Plan, feed: Feed | None) -> tuple[End, dict]:
     job, method, signature, seeds, horizon, times, options, _ = plan
     checkpoint, mine = options.checkpoint, hosts.share(len(seeds))
     fingerprint, saved = recall(plan)
     engine = engine_for(plan, saved)
     _LOG.debug("engine %s, in blocks of %d", engine.name, engine.block)
 
-    # Only one wave's state is in memory at a time, unless a checkpoint needs it all at one step.
-    size = len(mine) if checkpoint else engine.width * max(_WAVE // engine.width, engine.threads)
+    # Only one wave's state is in memory at a time, unless all must be at one step.
+    size = (
+        len(mine)
+        if checkpoint or feed
+        else engine.width * max(_WAVE // engine.width, engine.threads)
+    )
     waves = np.split(np.arange(len(mine)), range(size, len(mine), size))
 
     faults = np.zeros(len(job.fault_messages), bool)
@@ -75,7 +79,7 @@ def _run(plan: Plan) -> tuple[End, dict]:
         if number == 0:  # Processes differ in their waves, so they meet only here and at the end.
             refuse_faults()
         for _ in runner.chunks(
-            0 if faults.any() else horizon, checkpoint.clock.remaining if checkpoint else None
+            0 if faults.any() else horizon, checkpoint.clock.remaining if checkpoint else None, feed
         ):
             progress.show((number * horizon + runner.step) // len(waves), runner.lowest_loss)
             if checkpoint is not None and checkpoint.clock.remaining() <= 0:

@@ -26,6 +26,9 @@ _FIRST_BYTES, _FIRST_STEPS = 2**24, 256  # Bounds on the first chunk, whose pace
 _GROWTH = 32
 _FINISHED_AT_ONCE = 64
 
+Feed = Callable[["Runner"], int]
+"""Gives a runner the data for its next steps, and says up to which step they last."""
+
 
 class Runner:
     """This process's restarts, in blocks, at one step."""
@@ -106,16 +109,18 @@ class Runner:
             fingerprint, self.engine.name, self.engine.block, self.step, state, records, params
         )
 
-    def chunks(self, horizon: int, deadline: Callable[[], float] | None = None) -> Iterator[None]:
+    def chunks(
+        self, horizon: int, deadline: Callable[[], float] | None = None, feed: Feed | None = None
+    ) -> Iterator[None]:
         """Advance to ``horizon``, yielding between chunks, which try to end by the ``deadline``."""
         touched = self.analysis.workload.step_bytes * self.engine.block
         length = max(1, min(_FIRST_BYTES // touched, _FIRST_STEPS)) if self.analysis.quick else 1
         while self.step < horizon:
             busy = [index for index, block in enumerate(self.blocks) if block.running.any()]
-            if not busy:
+            if not busy or (last := horizon if feed is None else feed(self)) <= self.step:
                 return
             began, first = time.perf_counter(), self.step
-            self._run_chunk(busy, min(horizon, first + length))
+            self._run_chunk(busy, min(last, first + length))
             seconds = time.perf_counter() - began
             self.blocks = blocks.compact(self.blocks, self.engine.width)
             yield

@@ -140,8 +140,14 @@ def output_for(made: ModelShapes, x: Any) -> Any:
     )[1]
 
 
-def count_starts(net: Network, params: Tree) -> int | None:
-    """For how many restarts ``params`` holds a start, as a Result's does; ``None`` if for all."""
+def one_start(net: Network, params: Tree) -> tuple[Tree, int | None]:
+    """One restart's ``params``, and for how many they hold a start; ``None`` if one is for all."""
+    starts = None if params is None else _count_starts(net, params)
+    return jax.tree.map(lambda v: v[0] if is_array(v) else v, params) if starts else params, starts
+
+
+def _count_starts(net: Network, params: Tree) -> int | None:
+    """A Result's ``params`` have one more axis than those of `init`."""
     given = [leaf.shape for leaf in jax.tree.leaves(params) if is_array(leaf)]
     if not given or not given[0] or any(shape[:1] != given[0][:1] for shape in given):
         return None

@@ -1,6 +1,7 @@
 """A network and its data, as a task."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +23,7 @@ from jaxadapt.tasks.data import Checks
 from jaxadapt.tasks.models import ModelShapes, Trainable
 from jaxadapt.tasks.scaling import Scaling, choose_scaling
 from jaxadapt.tasks.space import KEY
-from jaxadapt.trees import Partition, Parts, Tree, is_array, pytree, static, working_dtype
+from jaxadapt.trees import Partition, Parts, Tree, pytree, static, working_dtype
 
 _HUGE_PAGES, _ALIGNMENT = 2**22, 64  # In bytes.
 _ESTIMATE_ROWS = 1024  # The history's loss is exact up to twice as many rows as this.
@@ -155,11 +156,16 @@ class Supervised(ScoredTask):
         raw = self.scaling.fold(self.model.net, partition.merge(free, context.frozen))
         return optax.tree.cast_like(partition.split(raw)[0], partition.like), context.raw
 
+    def rows_at(self, key: Array, time: Array) -> Rows:
+        """The rows of one step."""
+        rows = self.rows
+        if self.batch_size == rows.size:
+            return rows
+        return take(rows, batch_rows(noise.derive(key, 0), time, rows.size, self.batch_size))
+
     def problem(self, context: Context, key: Array, time: Array, horizon: Array | None) -> Problem:
         """This step's batch."""
-        rows = self.rows
-        if self.batch_size < rows.size:
-            rows = take(rows, batch_rows(noise.derive(key, 0), time, rows.size, self.batch_size))
+        rows = self.rows_at(key, time)
         rows = self.model.with_keys(rows, noise.derive(noise.derive(key, 1), time))
         return Problem(
             loss=lambda point: self._loss(self.parts(context, point), rows),
@@ -195,7 +201,7 @@ class Supervised(ScoredTask):
 def supervised(
     net: Network,
     x: Any,
-    y: Any,
+    y: Any = None,
     *,
     loss: LossFunction = squared_error,
     batch_size: int | None = None,
@@ -215,9 +221,10 @@ def supervised(
     True
     """
     models.check_network(net, loss)
+    if y is None:
+        raise TypeError("a task needs x and y as arrays; only ja.fit itself takes batches")
     given, checks = samples.read(net, x, y), Checks()
-    starts = None if params is None else models.count_starts(net, params)
-    one = jax.tree.map(lambda v: v[0] if is_array(v) else v, params) if starts else params
+    one, starts = models.one_start(net, params)
     shaped = models.read_model(net, loss, one, trainable, given.x)
 
     raw = samples.align(shaped.model, shaped.output.shape, given, checks)
@@ -246,13 +253,17 @@ def supervised(
     )
 
 
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An array that XLA takes as it is on a CPU, with no copy."""
+    buffer = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, buffer, -buffer.ctypes.data % _ALIGNMENT)
+
+
 def _on_device(x: Any, shaped: ModelShapes) -> Array:
     """Move the patterns once, for both their statistics and the training."""
     x = data.cast(x, shaped.x_dtype)
     if isinstance(x, np.ndarray) and x.nbytes >= _HUGE_PAGES:
-        # XLA takes an aligned array as it is, and NumPy copies into huge pages five times faster.
-        buffer = np.empty(x.nbytes + _ALIGNMENT, np.uint8)
-        aligned = np.ndarray(x.shape, x.dtype, buffer, -buffer.ctypes.data % _ALIGNMENT)
+        aligned = aligned_empty(x.shape, x.dtype)  # NumPy copies into huge pages five times faster.
         aligned[...] = x
         x = aligned
     with jax.ensure_compile_time_eval():
@@ -261,7 +272,7 @@ def _on_device(x: Any, shaped: ModelShapes) -> Array:
 
 def _validation(shaped: ModelShapes, params: Tree, validation: Any, checks: Checks) -> Rows:
     if not isinstance(validation, tuple | list) or len(validation) != 2:
-        raise TypeError("validation must be a pair (x, y)")
+        raise TypeError("validation must be a pair (x, y); join any batches with np.concatenate")
     given = samples.read(shaped.model.net, validation[0], validation[1], "validation ")
     shaped = shaped._replace(output=models.output_for(shaped, given.x))
     return models.checked_rows(shaped, params, given, checks, "validation ")
