@@ -19,8 +19,8 @@ from jaxadapt.methods.reachability import Unreachable
 from jaxadapt.runtime import eager, traced
 from jaxadapt.runtime.options import Options, check_method, snapshot_metrics
 from jaxadapt.runtime.plan import Plan
-from jaxadapt.runtime.programs import Analysis, Signature
 from jaxadapt.runtime.runner import Feed
+from jaxadapt.runtime.signatures import Analysis, Signature
 from jaxadapt.search import history
 from jaxadapt.search.restart import End, Job
 from jaxadapt.search.result import Result
@@ -64,7 +64,7 @@ def _plan(
         options.target,
         None if options.patience is None else np.int32(options.patience),  # type: ignore[arg-type]
         None if budget is None else Count.of(budget),
-        snapshot_metrics(options.metrics, task.partition, task.shapes) if options.metrics else {},
+        snapshot_metrics(options.metrics, task),
     )
     signature = Signature.of(job, method)
     overhead = 0.0, 0
@@ -88,7 +88,7 @@ def run(plan: Plan, feed: Feed | None = None) -> Result:
     if not pure:
         times = times[times < end.steps.max()]
     result = Result(
-        end.parts,
+        plan.job.task.leaves(end.parts),
         end.loss,
         end.status,
         end.steps,

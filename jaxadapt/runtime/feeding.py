@@ -9,8 +9,9 @@ import jax
 from jaxadapt.runtime import driver
 from jaxadapt.runtime.options import Options
 from jaxadapt.runtime.plan import Plan
-from jaxadapt.runtime.programs import Signature, programs_for
+from jaxadapt.runtime.programs import programs_for
 from jaxadapt.runtime.runner import Runner
+from jaxadapt.runtime.signatures import Signature
 from jaxadapt.search.result import Result
 from jaxadapt.tasks.batches import Window
 from jaxadapt.tasks.loader import UNDER_JIT
@@ -49,6 +50,7 @@ class _Feeder:
         runner.shared = jax.device_put(jax.tree.leaves(job), runner.engine.sharding(False))
         if shapes(window.rows) != before:
             runner.programs = programs_for(Signature.of(job, self.plan.method), runner.engine)
+            runner.programs.prepare()
         return window.stop
 
     def _read_past(self, step: int) -> None:

@@ -1,179 +1,198 @@
 """From a job for one restart to compiled programs for blocks of them, and their cache."""
 
-import dataclasses
+import abc
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxadapt.core import BlackBox, Method
-from jaxadapt.engines.choice import Engine, Workload
-from jaxadapt.engines.jaxpr import cache, snapshot
-from jaxadapt.engines.jaxpr.guards import guards_a_loop
-from jaxadapt.engines.jaxpr.interpreter import equations
-from jaxadapt.engines.jaxpr.primitives import LAPACK, LOOPS
-from jaxadapt.search.restart import End, Job, Run
-from jaxadapt.trees import Tree, is_traced, shapes, size_in_bytes
+from jaxadapt.engines.choice import Engine
+from jaxadapt.engines.compiler import Compiling
+from jaxadapt.runtime import chunks
+from jaxadapt.runtime.chunks import SCAN_LENGTH, Chunk
+from jaxadapt.runtime.signatures import TIME, Signature
+from jaxadapt.search.restart import Job, Run
+from jaxadapt.search.status import RUNNING
+from jaxadapt.trees import Tree, size_in_bytes
 
 _MOST_SLOTS, _SLOTS_BYTES = 32, 2**20  # Each call fills all its slots, so they must stay small.
 _MOST_CACHED_BYTES = 2**24  # Of the arrays that users' code closes over, which a program keeps.
-_TIME = jax.ShapeDtypeStruct((), np.int32)
+
+Advanced = tuple[list, dict[str, np.ndarray], Array]
+"""A block's state, its records shaped (times, restarts, ...), and which restarts are running."""
 
 
-class Analysis(NamedTuple):
-    """What tracing one restart reveals."""
+class Programs(abc.ABC):
+    """Compiled functions of the job's leaves and one block, as flat lists, which keeps calls cheap.
 
-    run: Run
-    end: End
-    workload: Workload
-    first_cost: int
-    step_cost: int | None
-    """Evaluations in a step, or ``None`` if that varies."""
-    quick: bool
-    """Whether the sizes of its arrays bound the time of a step."""
-    code: tuple[Any, ...]
-    """The jaxprs of the start, a step and the finish."""
+    A subclass says how a block advances. Each program begins to compile when it is first named.
+    """
 
-    @property
-    def callbacks(self) -> tuple[Any, ...]:
-        """The Python functions that it calls."""
-        return tuple(call for program in self.code for call in snapshot.callbacks(program))
+    def __init__(self, signature: Signature, engine: Engine) -> None:
+        self._signature, self._engine, self._analysis = signature, engine, signature.analysis
+        room = _SLOTS_BYTES // (engine.width * size_in_bytes(self._analysis.end.record))
+        self.slots = max(1, min(room, _MOST_SLOTS))
 
-    def slots(self, width: int) -> int:
-        """How many records one call on so many restarts can take."""
-        return max(1, min(_SLOTS_BYTES // (width * size_in_bytes(self.end.record)), _MOST_SLOTS))
+    def prepare(self) -> list[Compiling]:
+        """Compile all at once what every run needs, the longest first."""
+        return [self.steps, self.start, self.finish]
 
     @property
-    def digest(self) -> str:
-        """What the restart computes, with any array that users' code closes over."""
-        return snapshot.digest([snapshot.describe(program) for program in self.code])
+    @abc.abstractmethod
+    def steps(self) -> Compiling:
+        """The program in which nearly all the time goes."""
 
+    @abc.abstractmethod
+    def advance(self, job: Job, shared: list, chunk: Chunk, state: list) -> Advanced:
+        """Take a block through a chunk. ``shared`` is the job's leaves, on the devices."""
 
-def analyse(job: Job, method: Method) -> Analysis:
-    """Trace one restart, from shapes. An unsuitable network or method is refused here."""
-    costs = []
+    @functools.cached_property
+    def start(self) -> Compiling:
+        """From seeds and the method's settings to a block, and its faults."""
 
-    def step(job: Job, run: Run, time: Array) -> Run:
-        run, info = job.step(run, time)
-        if not method.varying_cost and not isinstance(info.evaluations, int):
-            raise TypeError(
-                "Info.evaluations must be a Python integer, unless varying_cost is true"
+        def start(job: Job, _: None, block: tuple) -> tuple[list, Array]:
+            runs, faults = self._engine.map(functools.partial(self._analysis.start, job))(*block)
+            return jax.tree.leaves(runs), faults
+
+        return self._compile(start, block=(TIME, self._signature.method))
+
+    @functools.cached_property
+    def finish(self) -> Compiling:
+        """What each restart leaves."""
+        return self._compile_each(self._analysis.finish)
+
+    @functools.cached_property
+    def parts(self) -> Compiling:
+        """The current parameters, which only a checkpoint needs."""
+        return self._compile_each(Job.parts)
+
+    def _compile_each(self, function: Callable[[Job, Run], Tree]) -> Compiling:
+        def each(job: Job, _: None, runs: Run) -> list:
+            return jax.tree.leaves(self._engine.map(functools.partial(function, job))(runs))
+
+        return self._compile(each)
+
+    def _compile(
+        self, function: Callable, times: Any = None, block: Tree = None, updates: bool = False
+    ) -> Compiling:
+        """``function(job, times, block)``, to be called with ``[*job, times]`` and ``block``, flat.
+
+        The block is one of runs by default. If the function ``updates`` it, it is donated.
+        """
+        job_leaves, job = jax.tree.flatten(self._signature.job)
+        leaves, structure = jax.tree.flatten(self._analysis.run if block is None else block)
+
+        def flat(shared: list, leaves: list) -> Tree:
+            shared, when = (shared, None) if times is None else (shared[:-1], shared[-1])
+            return function(
+                jax.tree.unflatten(job, shared), when, jax.tree.unflatten(structure, leaves)
             )
-        costs.append(None if method.varying_cost else info.evaluations)
-        return run
 
-    starting, (run, _) = snapshot.trace(Job.start, job, _TIME, method)
-    stepping, _ = snapshot.trace(step, job, run, _TIME)
-    finishing, end = snapshot.trace(Job.finish, job, run)
-    code = starting, stepping, finishing
-    names = [{e.primitive.name for e in equations(program)} for program in code]
-    workload = Workload(
-        parameters=sum(leaf.size for leaf in jax.tree.leaves(run.method.answer(run.state))),
-        elementwise=isinstance(method, BlackBox),
-        step_bytes=size_in_bytes(run) + _largest_array(stepping),
-        peak_bytes=2 * size_in_bytes(run) + 3 * max(map(_largest_array, code)),
-        calls_python=any(map(snapshot.callbacks, code)),
-        calls_lapack=any(found & LAPACK for found in names),
-        guards_a_loop=any(map(guards_a_loop, code)),
-    )
-    quick = not names[1] & LOOPS and not workload.calls_python
-    first_cost = costs[0] if job.is_exact(method) else 0
-    return Analysis(run, end, workload, first_cost, costs[0], quick, code)  # type: ignore[arg-type]
+        flat.__name__ = function.__name__
+        wide = [jax.ShapeDtypeStruct((self._engine.width, *x.shape), x.dtype) for x in leaves]
+        return self._engine.compile(flat, job_leaves + jax.tree.leaves(times), wide, updates)
 
 
-def _largest_array(program: Any) -> int:
-    results = (var.aval for equation in equations(program) for var in equation.outvars)
-    return max(4 * getattr(aval, "size", 0) for aval in results)
+class Looped(Programs):
+    """For a CPU: a chunk is one call."""
+
+    @functools.cached_property
+    def steps(self) -> Compiling:
+        """A whole chunk."""
+
+        def advance(job: Job, times: Array, runs: Run) -> tuple[list, dict, Array]:
+            step = functools.partial(self._analysis.step, job)
+            chunk = Chunk(times[0], times[1], times[2], times[3:])
+            runs, records = chunks.run_chunk(self._engine, job, step, chunk, runs)
+            return jax.tree.leaves(runs), records, runs.stop_state.running
+
+        times = jax.ShapeDtypeStruct((3 + self.slots,), np.int32)
+        return self._compile(advance, times, updates=True)
+
+    def advance(self, job: Job, shared: list, chunk: Chunk, state: list) -> Advanced:
+        """One call, which fills all the slots."""
+        times = np.zeros(3 + self.slots, np.int32)
+        times[: 3 + chunk.length] = *chunk[:3], *chunk.stops
+        state, slots, running = self.steps([*shared, times], state)
+        taken = {n: np.asarray(x)[:, : chunk.recorded].swapaxes(0, 1) for n, x in slots.items()}
+        return state, taken, running
 
 
-@dataclasses.dataclass(frozen=True)
-class Signature:
-    """The structure of a job. Two that are equal can share compiled code."""
+class Queued(Programs):
+    """For an accelerator: a chunk is a queue of calls, and the host waits only at its end."""
 
-    identity: Any
-    job: Job = dataclasses.field(compare=False)
-    method: Method = dataclasses.field(compare=False)
-    known: Analysis | None = dataclasses.field(compare=False)
-    programs: dict = dataclasses.field(compare=False, default_factory=dict)
-    """For each engine, if they are too large for the cache."""
+    def prepare(self) -> list[Compiling]:
+        """And those between the scans."""
+        return [*super().prepare(), self.single, *self.reviews, self.observe]
 
-    @classmethod
-    def of(cls, job: Job, method: Method) -> "Signature":
-        """Our own code is known by its structure; users' code by what it computes now."""
-        job = shapes(job)
-        method = jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x.dtype), method)
-        leaves, structure = jax.tree.flatten((job, method))
-        settings = cache.configuration()
-        if not cache.holds_user_code((job.task, method)):
-            return cls((structure, tuple(leaves), settings), job, method, None)
-        found = analyse(job, method)
-        if is_traced([program.consts for program in found.code]):
-            return cls(None, job, method, found)
-        text = snapshot.digest(structure)
-        return cls(
-            (text, found.digest, found.callbacks, tuple(leaves), settings), job, method, found
-        )
+    @functools.cached_property
+    def steps(self) -> Compiling:
+        """A scan of steps. The fused kernel holds its loop, so that may have any length."""
+        return self._stepping(None if self._engine.is_fused else SCAN_LENGTH)
 
-    @property
-    def analysis(self) -> Analysis:
-        """The analysis of this job."""
-        return self.known or _cached_analysis(self)
+    @functools.cached_property
+    def single(self) -> Compiling:
+        """One step."""
+        return self.steps if self._engine.is_fused else self._stepping(1)
 
+    @functools.cached_property
+    def reviews(self) -> list[Compiling]:
+        """One for each of the job's."""
 
-@functools.lru_cache(maxsize=64)
-def _cached_analysis(signature: Signature) -> Analysis:
-    return analyse(signature.job, signature.method)
+        def review(index: int, job: Job, _: None, runs: Run) -> Run:
+            return self._engine.map(job.reviews(runs.method)[index].apply)(runs)
 
+        count = len(self._signature.job.reviews(self._signature.method))
+        return [self._updating(functools.partial(review, index)) for index in range(count)]
 
-class Chunk(NamedTuple):
-    """A stretch of time: from ``start`` through ``stops[:length]``, with a record at the first
-    ``recorded`` of those."""
+    @functools.cached_property
+    def observe(self) -> Compiling:
+        """The leaves of one record."""
+        return self._compile_each(Job.observe)
 
-    start: Array
-    length: Array
-    recorded: Array
-    stops: Array
+    def _stepping(self, length: int | None) -> Compiling:
+        def steps(job: Job, times: Array, runs: Run) -> Run:
+            step, engine = functools.partial(self._analysis.step, job), self._engine
+            if length is None:
+                loop = functools.partial(chunks.run_steps, step, engine, times[0], times[1])
+            else:
+                loop = functools.partial(chunks.scan_steps, step, length, times[0])
+            return chunks.along(engine.map_loop(loop), engine.axis)(runs)
 
+        return self._updating(steps, jax.ShapeDtypeStruct((2,), np.int32))
 
-def run_chunk(engine: Engine, job: Job, chunk: Chunk, runs: Run) -> tuple[Run, dict[str, Array]]:
-    """Take a block through a chunk. Gives the records too, shaped (restarts, slots, ...)."""
-    runs = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, engine.axis), runs)
-    observe = engine.map(job.observe, engine.axis)
+    def _updating(self, function: Callable[..., Run], times: Any = None) -> Compiling:
+        return self._compile(lambda *args: jax.tree.leaves(function(*args)), times, updates=True)
 
-    def segment(carry: tuple) -> tuple:
-        slot, start, runs, records = carry
-        stop = chunk.stops[slot]
-        runs = engine.map_loop(lambda run: job.run_steps(run, start, stop, engine.scan_length))(
-            runs
-        )
-        record = lax.cond(slot < chunk.recorded, observe, lambda _: empty, runs)
-        records = jax.tree.map(lambda all_, one: all_.at[slot].set(one), records, record)
-        return slot + 1, stop, runs, records
+    def _calls(self, start: int, stop: int) -> list[tuple[Compiling, int]]:
+        """The programs that make these steps, each with its first."""
+        if self._engine.is_fused:
+            return [(self.steps, start)]
+        rest = stop - (stop - start) % SCAN_LENGTH
+        scans = [(self.steps, first) for first in range(start, rest, SCAN_LENGTH)]
+        return scans + [(self.single, first) for first in range(rest, stop)]
 
-    def unfinished(carry: tuple) -> Array:
-        return (carry[0] < chunk.length) & carry[2].stop_state.running.any()
-
-    empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(observe, runs))
-    records = jax.tree.map(lambda x: jnp.zeros((len(chunk.stops), *x.shape), x.dtype), empty)
-    _, _, runs, records = lax.while_loop(unfinished, segment, (0, chunk.start, runs, records))
-    return (
-        jax.tree.map(lambda leaf: jnp.moveaxis(leaf, engine.axis, 0), runs),
-        jax.tree.map(lambda leaf: jnp.moveaxis(leaf, engine.axis or 1, 0), records),
-    )
-
-
-class Programs(NamedTuple):
-    """Compiled functions of the job's leaves and one block."""
-
-    start: Callable[[list, tuple[Any, Tree]], tuple[list, Array]]
-    advance: Callable[[tuple[list, Any], list], tuple[list, dict[str, Array], Array]]
-    finish: Callable[[list, list], list]
-    parts: Callable[[], Callable[[list, list], list]]
-    """Compiles, when first asked, the program that gives the current parameters."""
+    def advance(self, job: Job, shared: list, chunk: Chunk, state: list) -> Advanced:
+        """Only the records that are due are computed, and only they leave the device."""
+        periods = [int(review.period) for review in job.reviews(self._signature.method)]
+        start, records = int(chunk.start), []
+        for slot, end in enumerate(map(int, chunk.stops)):
+            for first, stop in chunks.segments(start, end, periods):
+                for program, time in self._calls(first, stop):
+                    state = program([*shared, np.array([time, stop], np.int32)], state)
+                for period, review in zip(periods, self.reviews, strict=True):
+                    if stop % period == 0:
+                        state = review(shared, state)
+            start = end
+            records += [self.observe(shared, state)] if slot < chunk.recorded else []
+        status = jax.tree.unflatten(jax.tree.structure(self._analysis.run), state).stop_state.status
+        status, records = jax.device_get((status, records))
+        names = sorted(self._analysis.end.record) if records else []
+        taken = dict(zip(names, map(np.stack, zip(*records, strict=True)), strict=True))
+        return state, taken, status == RUNNING
 
 
 def programs_for(signature: Signature, engine: Engine) -> Programs:
@@ -188,42 +207,5 @@ def programs_for(signature: Signature, engine: Engine) -> Programs:
 
 @functools.lru_cache(maxsize=32)
 def compile_programs(signature: Signature, engine: Engine) -> Programs:
-    """Compile for a block. Arguments are flat lists, which keeps each call cheap."""
-    job_leaves, job = jax.tree.flatten(signature.job)
-    settings, method = jax.tree.flatten(signature.method)
-    run_leaves, run = jax.tree.flatten(signature.analysis.run)
-
-    def start(leaves: list, block: tuple[Array, list]) -> tuple[list, Array]:
-        runs, faults = engine.map(jax.tree.unflatten(job, leaves).start)(
-            block[0], jax.tree.unflatten(method, block[1])
-        )
-        return jax.tree.leaves(runs), faults
-
-    def advance_block(shared: tuple[list, Array], block: list) -> tuple[list, dict, Array]:
-        leaves, times = shared
-        chunk = Chunk(times[0], times[1], times[2], times[3:])
-        runs, records = run_chunk(
-            engine, jax.tree.unflatten(job, leaves), chunk, jax.tree.unflatten(run, block)
-        )
-        return jax.tree.leaves(runs), records, runs.stop_state.running
-
-    def finish(leaves: list, block: list) -> list:
-        return jax.tree.leaves(
-            engine.map(jax.tree.unflatten(job, leaves).finish)(jax.tree.unflatten(run, block))
-        )
-
-    def parts(leaves: list, block: list) -> list:
-        return jax.tree.leaves(
-            engine.map(jax.tree.unflatten(job, leaves)._parts)(jax.tree.unflatten(run, block))
-        )
-
-    def wide(tree: Tree) -> Tree:
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((engine.width, *x.shape), x.dtype), tree)
-
-    times = jax.ShapeDtypeStruct((3 + signature.analysis.slots(engine.width),), np.int32)
-    return Programs(
-        engine.compile(start, job_leaves, wide((_TIME, settings))),
-        engine.compile(advance_block, (job_leaves, times), wide(run_leaves)),
-        engine.compile(finish, job_leaves, wide(run_leaves)),
-        functools.cache(lambda: engine.compile(parts, job_leaves, wide(run_leaves))),
-    )
+    """Compile for a block."""
+    return (Queued if engine.waits_for_host else Looped)(signature, engine)
