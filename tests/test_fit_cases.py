@@ -6,6 +6,7 @@ import types
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 from sklearn.datasets import load_diabetes, load_wine
@@ -357,3 +358,25 @@ def test_targets_that_a_users_loss_could_broadcast_are_refused():
     net = ja.network(lambda key: jnp.ones(1), lambda p, x, tap: tap(x[:, None] * p[None]))
     with pytest.raises(ValueError, match="could broadcast"):
         classify(X, X, net, loss=lambda output, target: jnp.sum((output - target) ** 2))
+
+
+def test_a_second_call_sees_a_change_in_any_part_of_a_model():
+    now = {"start": 1.0, "training": 1.0, "scoring": 1.0, "slope": 1.0, "tapped": True}
+
+    def run(custom):
+        scaled = jax.custom_jvp(lambda a: a)
+        scaled.defjvps(lambda tangent, *_: now["slope"] * tangent)
+
+        def apply(w, x, tap):
+            a = w * x * now["scoring" if tap.key is None else "training"]
+            return jnp.sign(tap(a) if now["tapped"] else a) + (scaled(a) if custom else a)
+
+        net = ja.network(lambda key: jnp.full(1, now["start"]), apply)
+        method = ja.hybrid(0.01, optax.sgd)
+        found = ja.fit(KEY, net, [[0.1], [-2.0]], [[0.0], [1.0]], steps=3, method=method)
+        return found.params.item(), found.loss.item()
+
+    for name in now:
+        before = run(name == "slope")
+        now[name] = 0.0 if name == "tapped" else 2.0
+        assert run(name == "slope") != before, name

@@ -18,7 +18,7 @@ NAMES = ("auto", "vmap", "lanes", "fused", "fused-interpret")
 
 _MOST_FOR_LANES = 1000  # Parameters; beyond this, matrix products win.
 _LANES, _FEWEST_FOR_LANES = 64, 16  # Part-filled vectors are slower than one restart at a time.
-_TINY, _CACHE = 2**12, 2**20
+_CACHE = 2**20
 _HOPPER = 9.0
 _MOST_IN_KERNEL = 512  # Twice a thread's registers. The rest spill, and compiling takes minutes.
 _CGROUP_LIMITS = (
@@ -214,8 +214,10 @@ def choose(name: str, workload: Workload, restarts: int, devices: list[Any]) -> 
         block = 1
     elif on_cpu and name == "lanes":
         block = _LANES if each >= _FEWEST_FOR_LANES and most >= _LANES else 1
-        if workload.step_bytes <= _TINY and each >= 4 * _LANES * threads:
-            block *= 2  # Fewer, longer loops, as long as they stay in the cache.
+        # Fewer, longer loops, as long as they stay in the cache and each thread has several.
+        longest = min(most, _CACHE // 2 // workload.step_bytes, each // (2 * threads))
+        while 1 < block <= longest // 2:
+            block *= 2
     else:
         if on_cpu and name == "vmap" and not workload.calls_python:
             most = min(most, max(1, _CACHE // workload.step_bytes), -(-each // threads))

@@ -1,6 +1,7 @@
 """What `mlp` and `recurrent` share: parameters that are a list of dense layers."""
 
 import abc
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -109,13 +110,18 @@ def check_initialiser(initialiser: Any) -> Initialiser | None:
     return initialiser
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)  # So that it is traced only once.
+def _usual_weights(key: Array, shape: tuple[int, int], dtype: Any) -> Array:
+    return noise.normal(key, shape, dtype) / math.sqrt(shape[0])
+
+
 def random_layer(
     key: Array, inputs: int, neurons: int, initialiser: Initialiser | None = None
 ) -> Layer:
     """Weights from the initialiser, or from N(0, 1 / inputs), and zero biases."""
     shape, dtype = (inputs, neurons), jnp.result_type(float)
     if initialiser is None:
-        weights = noise.normal(key, shape, dtype) / math.sqrt(inputs)
+        weights = _usual_weights(key, shape, dtype)
     elif getattr(weights := initialiser(key, shape, dtype), "shape", None) != shape:
         raise TypeError(
             f"initialiser(key, {shape}, dtype) must give an array of that shape. Those of "

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import get_opaque_trace_state
 
 from jaxadapt.trees import Tree, is_array
@@ -44,6 +45,14 @@ class Tap:
     def through(self, transform: Callable, forward: Callable[[], Array]) -> Array:
         """``transform(forward)()``, for a whole forward pass that calls this tap."""
         return transform(forward)()
+
+
+class NamingTap(Tap):
+    """Shows in a jaxpr where the taps are, and changes no value."""
+
+    def __call__(self, pre_activation: Array) -> Array:
+        """Name the pre-activation."""
+        return checkpoint_name(super().__call__(pre_activation), "tap")
 
 
 class Known(NamedTuple):

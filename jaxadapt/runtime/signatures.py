@@ -18,6 +18,10 @@ from jaxadapt.search.restart import End, Job, Run
 from jaxadapt.trees import Tree, is_traced, shapes, size_in_bytes
 
 TIME = jax.ShapeDtypeStruct((), np.int32)
+_MOST_REMEMBERED = 64
+_MOST_REMEMBERED_BYTES = 2**20  # Of the arrays that users' code closes over.
+
+_identified: dict[tuple, tuple[Any, "Analysis"]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,13 +139,14 @@ class Signature:
         settings = cache.configuration()
         if not cache.holds_user_code((job.task, method)):
             return cls((structure, tuple(leaves), settings), job, method, None)
-        found = analyse(job, method)
-        if is_traced([program.consts for program in found.code]):
-            return cls(None, job, method, found)
-        text = snapshot.digest(structure)
-        return cls(
-            (text, found.digest, found.callbacks, tuple(leaves), settings), job, method, found
-        )
+        outline = snapshot.digest(structure), tuple(leaves), settings
+        code = _user_code(job, method)
+        identity, found = _identified.get((outline, code)) or _identify(outline, job, method)
+        if code is not None:
+            if len(_identified) >= _MOST_REMEMBERED:
+                _identified.clear()
+            _identified[outline, code] = identity, found
+        return cls(identity, job, method, found)
 
     @property
     def analysis(self) -> Analysis:
@@ -149,6 +154,28 @@ class Signature:
         return self.known or _cached_analysis(self)
 
 
-@functools.lru_cache(maxsize=64)
+def _identify(outline: tuple, job: Job, method: Method) -> tuple[Any, Analysis]:
+    found = analyse(job, method)
+    if is_traced([program.consts for program in found.code]):
+        return None, found
+    return (outline, found.digest, found.callbacks), found
+
+
+def _user_code(job: Job, method: Method) -> tuple | None:
+    """What the user's code computes now, if a trace far shorter than the analysis tells that."""
+    program = None if cache.holds_user_code(method) else job.task.trace_user_code()
+    if program is None:
+        return None
+    try:
+        programs = [program, *snapshot.custom_derivatives(program)]
+    except Exception:  # A rule that cannot run alone. If the method needs it, the analysis says so.
+        return None
+    constants = [one.consts for one in programs]
+    if is_traced(constants) or size_in_bytes(constants) > _MOST_REMEMBERED_BYTES:
+        return None
+    return tuple((snapshot.describe(one), snapshot.callbacks(one)) for one in programs)
+
+
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
 def _cached_analysis(signature: Signature) -> Analysis:
     return analyse(signature.job, signature.method)

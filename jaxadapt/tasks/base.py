@@ -1,6 +1,7 @@
 """What the stopping rules, the history and the Result need of a task, beyond its steps."""
 
 import abc
+from typing import Any
 
 from jax import Array
 
@@ -46,6 +47,10 @@ class ScoredTask(Task):
     def estimate(self, parts: Parts, key: Array) -> Array:
         """The loss for the history: the score, or a cheaper estimate of it."""
         return self.score(parts, key)
+
+    def trace_user_code(self) -> Any:
+        """A small jaxpr of every way in which a run calls the user's code, if there is one."""
+        return None
 
     def may_have_walls(self, constrained: bool) -> bool:
         """Whether to check that the result is not within rounding of a jump of the loss."""

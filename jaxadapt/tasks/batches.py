@@ -38,6 +38,9 @@ class Batched(Supervised):
         """Each step has a batch of its own."""
         return True
 
+    def trace_user_code(self) -> None:
+        """The window may hold longer sequences than the sample."""
+
     def rows_at(self, key: Array, time: Array) -> Rows:
         """The rows in this step's slot."""
         return jax.tree.map(

@@ -5,6 +5,7 @@ The network that comes out takes raw data and gives raw outputs, and losses are 
 
 import dataclasses
 import functools
+import weakref
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +22,7 @@ from jaxadapt.trees import Tree, is_traced
 _SAMPLE = 64
 _NARROWEST, _WIDEST = 0.2, 4.0  # The deviations with which a column learns as a standard one does.
 _SELDOM, _LEAST_EXTENT = 10.0, 0.02
+_MOST_ON_HOST = 2**22  # Numbers. For fewer, NumPy is done long before XLA has compiled.
 _BLOCK = 2**16  # Numbers that stay in the cache between their two sums.
 
 
@@ -62,22 +64,35 @@ def _measure(xp: Any, values: Any, weights: Any) -> Columns:
         return sums(rows, jnp.where(start + jnp.arange(length, dtype=np.int32) >= first, root, 0))
 
     starts = np.arange(0, count, length, dtype=np.int32)
-    totals = sums(table, roots)[None] if xp is np else lax.map(block, starts)
+    if xp is np:
+        totals = np.stack([sums(table[n : n + length], roots[n : n + length]) for n in starts])
+    else:
+        totals = lax.map(block, starts)
     first, second = totals[:, :2].sum(0) / count
     deviation = size * xp.sqrt(xp.maximum(second - first * first, 0))
     return Columns(centre + size * first, deviation, size * totals[:, 2].max(0))
 
 
+_measured: dict[int, Columns] = {}
 _measure_on_device = jax.jit(functools.partial(_measure, jnp))
 
 
 def measure(values: Any, weights: Any) -> Columns:
     """The statistics of the last axis, for leading weights of mean one; NumPy unless traced."""
-    if isinstance(values, np.ndarray) and values.dtype == np.float64:  # JAX might narrow these.
-        return _measure(np, values, weights)
-    with jax.ensure_compile_time_eval():
-        columns = _measure_on_device(values, weights)
-    return columns if is_traced(columns) else Columns(*map(np.asarray, columns))
+    if is_traced((values, weights)):
+        return _measure_on_device(values, weights)
+    is_wide = isinstance(values, np.ndarray) and values.dtype == np.float64  # JAX might narrow it.
+    if is_wide or values.size <= _MOST_ON_HOST:
+        with np.errstate(all="ignore"):
+            return _measure(np, *jax.device_get((values, weights)))
+    if weights is None and id(values) in _measured:
+        return _measured[id(values)]
+    with jax.core.eval_context():
+        columns = jax.device_get(_measure_on_device(values, weights))
+    if weights is None and isinstance(values, Array):  # It can never change.
+        _measured[id(values)] = columns
+        weakref.finalize(values, _measured.pop, id(values), None)
+    return columns
 
 
 def _examine(raw: Any, values: Any, weights: Any, checks: Checks, name: str) -> Columns:

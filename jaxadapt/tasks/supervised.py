@@ -14,9 +14,12 @@ from jaxadapt import noise
 from jaxadapt.arguments import whole_number
 from jaxadapt.core import BlackBox, Method, Problem, Start
 from jaxadapt.engines.compiler import own_settings
+from jaxadapt.engines.jaxpr import snapshot
+from jaxadapt.engines.jaxpr.cache import holds_user_code
 from jaxadapt.networks.base import Network
 from jaxadapt.networks.batch import Layout, Model, Rows
-from jaxadapt.networks.losses import LossFunction, squared_error
+from jaxadapt.networks.losses import Loss, LossFunction, squared_error
+from jaxadapt.networks.taps import NamingTap
 from jaxadapt.tasks import data, models, samples
 from jaxadapt.tasks.base import ScoredTask
 from jaxadapt.tasks.data import Checks
@@ -112,6 +115,30 @@ class Supervised(ScoredTask):
         """Bad data are refused before this, except under ``jit``."""
         names = self.model.partition.names
         return "the data are not valid", *(f"params{name} holds NaN or inf" for name in names)
+
+    def trace_user_code(self) -> Any:
+        """The model's start, and its loss on one pattern of each shape, with and without a key."""
+        model, net = self.model, self.model.net
+        if net.has_known_leaves and holds_user_code(net):  # Its backward pass calls more.
+            return None
+
+        def passes(key: Array, parts: Parts | None, examples: list[Rows]) -> tuple[Tree, list]:
+            parts = model.partition.split(net.init(key)) if parts is None else parts
+            params = model.partition.merge(*parts)
+
+            def loss(row: Rows, key: Array | None) -> Array:
+                output = net.forward(params, row.patterns._replace(key=key), NamingTap(key))
+                return output if isinstance(model.loss, Loss) else model.score(output, row.targets)
+
+            keys = (key, None)[: 1 + model.stochastic]
+            return parts, [loss(row, key) for row in examples for key in keys]
+
+        def one(tree: Tree) -> Tree:
+            return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), tree)
+
+        examples = one([self.rows] if self.validation is None else [self.rows, self.validation])
+        warm = one(self.warm) if self.starts else self.warm
+        return snapshot.trace(passes, KEY, warm, examples)[0]
 
     def for_method(self, method: Method) -> "Supervised":
         """A black box spends all its time in the loss, which repays a faster layout."""
@@ -262,7 +289,9 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 def _on_device(x: Any, shaped: ModelShapes) -> Array:
     """Move the patterns once, for both their statistics and the training."""
     x = data.cast(x, shaped.x_dtype)
-    if isinstance(x, np.ndarray) and x.nbytes >= _HUGE_PAGES:
+    if isinstance(x, Array):
+        return x
+    if x.nbytes >= _HUGE_PAGES:
         aligned = aligned_empty(x.shape, x.dtype)  # NumPy copies into huge pages five times faster.
         aligned[...] = x
         x = aligned

@@ -6,6 +6,7 @@ and is known by a digest of what it computes.
 """
 
 import dataclasses
+import functools
 import hashlib
 import re
 from collections.abc import Callable, Iterator
@@ -13,11 +14,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from jaxadapt.engines.jaxpr.interpreter import equations, inner_programs
+from jaxadapt.engines.jaxpr.interpreter import bind, equations, inner_programs, types
 from jaxadapt.engines.jaxpr.primitives import CALLS
-from jaxadapt.trees import Tree, canonical, plain, pytree, static
+from jaxadapt.trees import Tree, canonical, is_floating, plain, pytree, shapes, static
 
 _ADDRESS = re.compile(r"\b0x[0-9a-fA-F]+")
 _SAMPLE = 1024
@@ -79,6 +80,21 @@ def closure_convert(function: Callable, x: Any) -> tuple[Any, list[Any], Tree]:
 def callbacks(program: Any) -> tuple[Any, ...]:
     """The Python functions that a jaxpr calls when it runs."""
     return tuple(e.params["callback"] for e in equations(program) if "callback" in e.params)
+
+
+def custom_derivatives(program: Any) -> Iterator[Any]:
+    """A jaxpr of the backward pass of each custom derivative, which `describe` cannot see."""
+
+    def backward(equation: JaxprEqn, *operands: Any) -> Any:
+        def forward(*operands: Any) -> list:
+            return list(filter(is_floating, bind(equation, *operands)))
+
+        results, pull_back = jax.vjp(forward, *operands)
+        return list(filter(is_floating, pull_back(results)))
+
+    for equation in equations(program):
+        if equation.primitive.name.startswith("custom_"):
+            yield trace(functools.partial(backward, equation), *shapes(types(equation.invars)))[0]
 
 
 def digest(*values: Any) -> str:
