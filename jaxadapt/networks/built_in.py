@@ -112,7 +112,8 @@ def check_initialiser(initialiser: Any) -> Initialiser | None:
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)  # So that it is traced only once.
 def _usual_weights(key: Array, shape: tuple[int, int], dtype: Any) -> Array:
-    return noise.normal(key, shape, dtype) / math.sqrt(shape[0])
+    weights = noise.normal(key, shape, dtype) / math.sqrt(shape[0])
+    return jax.lax.optimization_barrier(weights)  # Or XLA compiles the draw anew for each use.
 
 
 def random_layer(

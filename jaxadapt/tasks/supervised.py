@@ -169,9 +169,10 @@ class Supervised(ScoredTask):
             standard = self.scaling.unfold(net, partition.merge(*raw))
         free, frozen = partition.split(standard)
         context = Context(frozen, None if self.scaling.changes_nothing else raw[1])
+        given = self.warm is not None or holds_user_code(net)  # Our own draws are finite.
         faults = [
             ~jnp.asarray(self.valid),
-            *(~jnp.isfinite(x).all() for x in jax.tree.leaves(raw[0])),
+            *(given and ~jnp.isfinite(x).all() for x in jax.tree.leaves(raw[0])),
         ]
         return Start(raw, self.model.encode(free), context, jnp.stack(faults))
 
