@@ -160,7 +160,7 @@ class Recurrent(BuiltIn):
             raise ValueError(f"each sequence of x needs the shape (ticks, {self.inputs})")
         outputs = self.apply(params, x)
         on_device = isinstance(outputs, Array) and not is_traced(outputs)
-        rows = np.asarray(outputs) if on_device else outputs  # JAX would compile for each length.
+        rows: Any = np.asarray(outputs) if on_device else outputs  # JAX compiles each slice.
         cut = [rows[number, :length] for number, length in enumerate(lengths)]
         return jax.device_put(cut) if on_device else cut
 

@@ -192,7 +192,11 @@ class Estimator(BaseEstimator, abc.ABC):
 
     def _continued(self, table: Table) -> Course:
         old, recipe = self._course.recipe, self._recipe(table)
-        if (recipe.sizes, recipe.method) != (old.sizes, old.method):
+        if (recipe.sizes, recipe.method, recipe.multilabel) != (
+            old.sizes,
+            old.method,
+            old.multilabel,
+        ):
             raise ValueError(
                 "hidden_layer_sizes, method or the number of columns of y has changed since "
                 "training began; change it back, or start again with fit"
@@ -224,7 +228,9 @@ class Estimator(BaseEstimator, abc.ABC):
         method = (
             learner.chosen_method(sizes, self.activation) if self.method == "auto" else self.method
         )
-        return Recipe(sizes, self.activation, self.loss, method, self._batch_size(table.size))
+        return Recipe(
+            sizes, self.activation, self.loss, method, self._batch_size(table.size), table.has_flags
+        )
 
     def _batch_size(self, rows: int) -> int:
         """One of a few sizes, unless the user chose it, because each is compiled apart."""

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import log_softmax, softmax
+from scipy.sparse import issparse
+from scipy.special import expit, log_expit, log_softmax, softmax
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
-from sklearn.utils import check_array
+from sklearn.utils import Tags, check_array, column_or_1d
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets, unique_labels
 from sklearn.utils.validation import validate_data
@@ -42,7 +43,8 @@ def _table(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Table:
 class AdaptClassifier(ClassifierMixin, Estimator):
     """A layered network that classifies, even through steps.
 
-    It takes raw features and standardises them itself.
+    It takes raw features and standardises them itself. If ``y`` has a column of 0 and 1 for each of
+    several labels, each has a logistic output of its own.
 
     Args:
         hidden_layer_sizes: The number of neurons in each hidden layer.
@@ -69,7 +71,7 @@ class AdaptClassifier(ClassifierMixin, Estimator):
         random_state: A seed or a ``RandomState``.
 
     Attributes:
-        classes_: The labels, sorted.
+        classes_: The labels, sorted; for multilabel targets, the columns' numbers.
         coefs_: Each layer's weights, of shape (inputs, neurons), for raw features.
         intercepts_: Each layer's biases.
         method_: The method that trained it.
@@ -143,7 +145,31 @@ class AdaptClassifier(ClassifierMixin, Estimator):
     def _read(self, X: Any, y: Any, sample_weight: Any, classes: Any) -> Table:
         self._check_settings()
         fresh = not self.__sklearn_is_fitted__()
-        x, y = validate_data(self, plain(X), plain(y), dtype=np.float64, reset=fresh)
+        x, y = validate_data(
+            self, plain(X), plain(y), dtype=np.float64, multi_output=True, reset=fresh
+        )
+        y, weights = y.toarray() if issparse(y) else y, _weights(sample_weight, x)
+        if y.ndim == 2 and y.shape[1] > 1:
+            return _table(x, self._flags(y, classes, fresh), weights)
+        labels = self._labels(column_or_1d(y, warn=True), classes, fresh)
+        return _table(x, labels, weights * self._class_weights(labels, weights)[labels])
+
+    def _flags(self, y: np.ndarray, classes: Any, fresh: bool) -> np.ndarray:
+        if not np.isin(y, (0, 1)).all():
+            raise ValueError(
+                "y has several columns, so each is a label and must hold 0 and 1; for several "
+                "outputs of many classes, use sklearn.multioutput.MultiOutputClassifier"
+            )
+        if self.class_weight is not None:
+            raise ValueError("class_weight needs one label a row; use sample_weight instead")
+        columns = np.arange(y.shape[1])
+        if classes is not None and not np.array_equal(unique_labels(classes), columns):
+            raise ValueError(f"classes must number the columns of y, as {columns}; got {classes}")
+        if fresh:
+            self.classes_ = columns
+        return y.astype(bool)
+
+    def _labels(self, y: np.ndarray, classes: Any, fresh: bool) -> np.ndarray:
         check_classification_targets(y)
         present, places = np.unique(y, return_inverse=True)
         if fresh:
@@ -155,9 +181,7 @@ class AdaptClassifier(ClassifierMixin, Estimator):
             raise ValueError(
                 f"y has the labels {unknown}, which are not in classes {list(numbers)}"
             )
-        labels = np.array([numbers[label] for label in present.tolist()])[places]
-        weights = _weights(sample_weight, x)
-        return _table(x, labels, weights * self._class_weights(labels, weights)[labels])
+        return np.array([numbers[label] for label in present.tolist()])[places]
 
     def _class_weights(self, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
         if self.class_weight == "balanced":
@@ -175,23 +199,35 @@ class AdaptClassifier(ClassifierMixin, Estimator):
         return compute_class_weight(dict(self.class_weight), classes=self.classes_, y=self.classes_)
 
     def _outputs(self, table: Table) -> int:
-        return len(self.classes_)
+        return table.y.shape[1] if table.has_flags else len(self.classes_)
 
     def _score(self, outputs: np.ndarray, table: Table) -> float:
-        return float(np.average(outputs.argmax(1) == table.y, weights=table.weights))
+        right = (
+            outputs.argmax(1) == table.y if table.has_labels else ((outputs > 0) == table.y).all(1)
+        )
+        return float(np.average(right, weights=table.weights))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
 
     def predict(self, X: Any) -> np.ndarray:
-        """The likeliest label of each row."""
-        best = self._forward(X).argmax(1)
-        return self.classes_[best]
+        """The likeliest label of each row; for multilabel targets, 0 or 1 for each label."""
+        logits = self._forward(X)
+        if self._course.recipe.multilabel:
+            return (logits > 0).astype(int)
+        return self.classes_[logits.argmax(1)]
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each of ``classes_``, for each row."""
-        return softmax(self._forward(X), 1)
+        logits = self._forward(X)
+        return expit(logits) if self._course.recipe.multilabel else softmax(logits, 1)
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithm of `predict_proba`, which stays finite where that underflows."""
-        return log_softmax(self._forward(X), 1)
+        logits = self._forward(X)
+        return log_expit(logits) if self._course.recipe.multilabel else log_softmax(logits, 1)
 
 
 class AdaptRegressor(MultiOutputMixin, RegressorMixin, Estimator):

@@ -47,6 +47,10 @@ def _absolute_error(output: Array, target: Array) -> Array:
     return abs(output - target).sum()
 
 
+def _wrong_flags(logits: Array, flags: Array) -> Array:
+    return ((logits > 0) != (flags > 0)).astype(logits.dtype).sum()
+
+
 ACTIVATIONS = {
     "relu": Neuron(activations.relu, lambda a: np.maximum(a, 0)),
     "tanh": Neuron(activations.tanh, np.tanh),
@@ -60,6 +64,10 @@ LOSSES: dict[str, losses.LossFunction] = {
     "zero_one": losses.zero_one,
     "squared_error": losses.squared_error,
     "absolute_error": _absolute_error,
+}
+_MULTILABEL_LOSSES: dict[str, losses.LossFunction] = {
+    "log_loss": losses.binary_cross_entropy,
+    "zero_one": _wrong_flags,
 }
 _DESCENTS: dict[str, Callable] = {
     "hybrid": hybrid,
@@ -77,6 +85,7 @@ class Recipe(NamedTuple):
     loss: str
     method: str
     batch_size: int
+    multilabel: bool = False
 
 
 class Rates(NamedTuple):
@@ -124,7 +133,7 @@ def _learner(recipe: Recipe, rates: Rates) -> Online:
         # Adam's usual memory of 1,000 steps is longer than most fits.
         return optax.adamw(rate, b2=0.99, weight_decay=decay, mask=weights_only)
 
-    net, loss = _network(recipe), LOSSES[recipe.loss]
+    net, loss = _network(recipe), (_MULTILABEL_LOSSES if recipe.multilabel else LOSSES)[recipe.loss]
     if recipe.method == "weight_search":
         # A step does not see the weights' size, so a penalty would shrink them without end.
         strength = _PENALTY * rates.decay * float(is_smooth(recipe.activation, recipe.loss))

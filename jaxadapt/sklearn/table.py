@@ -10,7 +10,7 @@ Arrays = list[np.ndarray]
 
 
 class Table(NamedTuple):
-    """Rows of features, their targets (labels, or rows of values), and positive weights."""
+    """Rows of features, their targets (labels, flags or values), and positive weights."""
 
     x: np.ndarray
     y: np.ndarray
@@ -25,6 +25,11 @@ class Table(NamedTuple):
     def has_labels(self) -> bool:
         """Whether the targets are class numbers."""
         return self.y.ndim == 1
+
+    @property
+    def has_flags(self) -> bool:
+        """Whether a target is a row that says which of several labels apply."""
+        return self.y.dtype == bool
 
     def take(self, chosen: np.ndarray) -> "Table":
         """Some of the rows."""
@@ -62,10 +67,10 @@ class Table(NamedTuple):
 
 
 def scaling_of(table: Table) -> Scaling:
-    """The units of the features, and of the targets unless they are labels."""
+    """The units of the features, and of the targets if they are values."""
     weights = table.weights / table.weights.mean()
     x, y = (
-        None if values.ndim == 1 else affine(measure(values, weights), always=True)
+        affine(measure(values, weights), always=True) if values.dtype.kind == "f" else None
         for values in (table.x, table.y)
     )
     return Scaling(x, y)

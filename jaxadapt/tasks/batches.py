@@ -28,7 +28,7 @@ _GROWTH = 1.25  # Room for still longer sequences, as each new length compiles a
 
 @pytree
 class Batched(Supervised):
-    """See above."""
+    """A task whose ``rows`` are only a sample, and whose steps read the window."""
 
     window: Rows = dataclasses.field(kw_only=True)
     """With a leading axis of slots."""
@@ -138,5 +138,5 @@ def on_batches(
     window = Window(loader, task)
     loader.sample.clear()
     window.fill()
-    fields = vars(task) | {"batch_size": window.size}
+    fields: dict[str, Any] = vars(task) | {"batch_size": window.size}
     return Batched(**fields, window=window.rows), window

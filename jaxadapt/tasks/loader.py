@@ -145,7 +145,7 @@ class Loader:
         return _masked(x, padding.within(lengths, x.shape[1])), _masked(y, counted)
 
 
-def _completed(net: Network, aligned: Samples, targets: np.ndarray) -> Samples:
+def _completed(net: Network, aligned: Samples, targets: Any) -> Samples:
     """With no part left out, and the targets shaped like those that the loss takes."""
     x, y, lengths, counted = aligned
     if counted is None:

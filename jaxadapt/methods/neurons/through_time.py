@@ -46,7 +46,10 @@ class ThroughTime(NamedTuple):
         else:
             sizes = jnp.stack([0 * size, size])
         pair = search(key, batch, params, sizes, jnp.asarray(self.discount, dtype))
-        error = descent.root(pair.errors, lambda errors: jnp.square(errors).mean())
+        error = descent.root(
+            pair.errors,
+            lambda errors: batch.rows.weigh_ticks(jnp.square(errors), at_output=True).mean(),
+        )
         shortfall = INFORMATIVE - pair.informative
         return Estimate(pair.trace, pair.slopes, 2, shortfall, (1.0, LARGEST / base), error)
 
