@@ -4,6 +4,8 @@ import hypothesis
 import jax
 import pytest
 
+from jaxadapt.runtime import programs
+
 os.environ.setdefault("MPLBACKEND", "Agg")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -17,6 +19,20 @@ hypothesis.settings.load_profile("seeded")
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture(scope="module")
+def unoptimised():
+    """For short runs, in which compiling takes most of the time.
+
+    The cache of programs does not know this setting, so it is emptied on both sides.
+    """
+    before = jax.config.read("jax_disable_most_optimizations")
+    programs.compile_programs.cache_clear()
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+    programs.compile_programs.cache_clear()
 
 
 @pytest.fixture(autouse=True, scope="module")

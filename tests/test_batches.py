@@ -15,6 +15,8 @@ import pytest
 import jaxadapt as ja
 from jaxadapt.tasks import batches, loader
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 KEY = jax.random.key(0)
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(22, 3)).astype(np.float32)

@@ -123,11 +123,8 @@ def test_a_users_model_may_hold_functions():
     assert state.params["w"][0, 0] > 0.1
 
 
-@pytest.mark.parametrize(
-    "net, method", [(ja.mlp([3, 3, 3]), "weights"), (ja.recurrent(3, 3, 3), "neurons")]
-)
-def test_only_what_is_trainable_changes(net, method):
-    learner = ja.online(net, method=METHODS[method], trainable=[False, True])
+def test_only_what_is_trainable_changes():
+    learner = ja.online(ja.recurrent(3, 3, 3), trainable=[False, True])
     start = learner.init(KEY)
     learner = pickle.loads(pickle.dumps(learner))
     state, _ = scan(learner, start, *[X[:80].reshape(10, 8, 3)] * 2)

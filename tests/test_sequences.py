@@ -4,12 +4,15 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxadapt as ja
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 KEY = jax.random.key(0)
 NET = ja.recurrent(2, 4, 3, warm_up=1)
@@ -54,6 +57,7 @@ def padded(sequences, ticks, filler):
 
 
 PARAMS = jax.tree.map(np.asarray, NET.init(KEY))
+LEARNER = ja.online(NET, method=ja.hybrid(1.0, optax.sgd))
 
 
 def first_loss(x, y, net=NET, params=PARAMS, **options):
@@ -73,12 +77,18 @@ def test_outputs_and_losses_are_those_of_each_sequence_alone(lengths, seed):
     np.testing.assert_allclose(info.loss, squared(PARAMS, x, y), rtol=1e-5)
 
 
-LEARNER = ja.online(NET, method=ja.backprop())
-
-
 def test_the_gradient_is_that_of_a_loop_over_the_sequences():
-    truth = jax.jit(jax.grad(lambda params: squared(params, X[:3], Y[:3], jnp)))(PARAMS)
-    chex.assert_trees_all_close(ja.gradients(NET, PARAMS, X[:3], Y[:3]), truth, atol=1e-5)
+    x, y = draw([2, 7, 3, 2], 2), draw([2, 7, 3, 2], 3, seed=1)
+    truth = jax.jit(jax.grad(lambda params: squared(params, x, y, jnp)))(PARAMS)
+    chex.assert_trees_all_close(ja.gradients(NET, PARAMS, x, y), truth, atol=1e-5)
+    stepped = LEARNER.update(LEARNER.init(KEY, PARAMS), x, y)[0].params
+    chex.assert_trees_all_close(jax.tree.map(np.subtract, PARAMS, stepped), truth, atol=1e-5)
+
+
+def test_weight_search_sees_the_same_loss():
+    task, method = ja.supervised(NET, X, Y, params=PARAMS), ja.weight_search()
+    state, _ = jax.jit(lambda: ja.scan(KEY, task, method, 0))()
+    np.testing.assert_allclose(state.method.loss, squared(PARAMS, X, Y), rtol=1e-5)
 
 
 def test_a_target_for_a_whole_sequence_scores_its_last_tick():
@@ -149,8 +159,6 @@ def test_however_sequences_are_held_the_task_is_the_same():
 @pytest.mark.parametrize(
     "method",
     [
-        ja.hybrid(),
-        ja.weight_search(),
         ja.classic.neuron_search(),
         ja.neuron_search(trials="neurons", weight_fit="least_squares"),
     ],
@@ -179,14 +187,14 @@ def test_neuron_search_learns_a_label_for_each_sequence_among_much_padding():
     net, held_out = ja.recurrent(1, 16, 2), (x[300:], y[300:])
 
     def accuracy(params):
-        return jnp.stack([o[-1] for o in net.apply(params, x[300:320])]).argmax(-1) == y[300:320]
+        return jnp.stack([o[-1] for o in net.apply(params, x[300:304])]).argmax(-1) == y[300:304]
 
     options = {"loss": ja.cross_entropy, "validation": held_out, "metrics": {"right": accuracy}}
     run = ja.fit(KEY, net, x[:300], y[:300], steps=200, batch_size=40, **options)
     last = [np.asarray(output)[-1] for output in net.apply(run.best, x[300:])]
     assert run.method == "neuron_search" and np.mean(np.argmax(last, 1) == y[300:]) > 0.93
     np.testing.assert_allclose(run.ranking, np.mean(list(map(surprise, last, y[300:]))), 1e-3)
-    assert run.history["right"][0, -1].mean() >= 0.9
+    assert run.history["right"][0, -1].all()
 
 
 def mixing(mix):

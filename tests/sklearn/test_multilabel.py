@@ -9,6 +9,8 @@ from sklearn.neural_network import MLPClassifier
 
 from jaxadapt.sklearn import AdaptClassifier
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(1000, 5))
 Y = (X @ RANDOM.normal(size=(5, 3)) > 0.5).astype(int)

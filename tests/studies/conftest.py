@@ -1,28 +1,13 @@
-import jax
 import pytest
 from matplotlib import pyplot
 
-from jaxadapt.runtime import eager, programs
+from jaxadapt.runtime import eager
 
 
 @pytest.fixture(autouse=True)
 def close_figures():
     yield
     pyplot.close("all")
-
-
-@pytest.fixture(scope="module")
-def unoptimised():
-    """For short runs, in which compiling takes most of the time.
-
-    The cache of programs does not know this setting, so it is emptied on both sides.
-    """
-    before = jax.config.read("jax_disable_most_optimizations")
-    programs.compile_programs.cache_clear()
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-    programs.compile_programs.cache_clear()
 
 
 @pytest.fixture
