@@ -13,6 +13,8 @@ import jaxadapt as ja
 from benchmarks import hard_tasks, recurrent
 from benchmarks.timing import duration, figure, run_sections, side_by_side, table
 
+SURROGATE_COLUMNS = "test accuracy, %", "seeds", "`searched`", "best surrogate", "which", "lead"
+
 
 def with_surrogate(hard, soft):
     """The hard piece's values, with the soft one's derivative."""
@@ -96,8 +98,8 @@ def surrogates(quick):
         lead = f"{ours.mean() - theirs[best].mean():+.1f}"
         return task.name, seeds, mean_and_error(ours), mean_and_error(theirs[best]), best, lead
 
-    columns = "test accuracy, %", "seeds", "`searched`", "best surrogate", "which", "lead"
-    table(columns, (row(*sized(make(), seeds, quick)) for make, seeds in seeds_of.items()))
+    rows = (row(*sized(make(), seeds, quick)) for make, seeds in seeds_of.items())
+    table(SURROGATE_COLUMNS, rows)
 
 
 def forest(quick):

@@ -1,24 +1,48 @@
-"""Draw the speed-ups in a Markdown file's race tables, as the races print them."""
+"""Draw the manual's pictures of races and of surrogates, from its own tables."""
 
-import argparse
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
+from benchmarks.local_search import SURROGATE_COLUMNS
 from benchmarks.timing import RACE_COLUMNS, figure
 
 DOCS = Path(__file__).parent.parent / "docs"
 
 
-def speed_ups(markdown):
-    """Each race's name and speed-up. A race that one side never finished has none."""
-    found, in_race = {}, False
-    for line in markdown.splitlines():
+def rows_under(columns, page):
+    """The cells of every row of a page's tables that have these columns."""
+    inside = False
+    for line in (DOCS / page).read_text(encoding="utf-8").splitlines():
         cells = tuple(cell.strip() for cell in line.strip().strip("|").split("|"))
-        in_race = cells == RACE_COLUMNS or (in_race and line.startswith("|"))
-        if in_race and cells[-1].endswith("x"):
-            found[cells[0].replace("`", "")] = float(cells[-1][:-1].replace(",", ""))
-    return found
+        inside = cells == columns or (inside and line.startswith("|"))
+        if inside and cells != columns and cells[0] != "---":
+            yield [cell.replace("`", "") for cell in cells]
+
+
+def speed_ups():
+    """Each race's name and speed-up. A race that one side never finished has none."""
+    rows = rows_under(RACE_COLUMNS, "performance.md")
+    return {row[0]: float(row[-1][:-1].replace(",", "")) for row in rows if row[-1].endswith("x")}
+
+
+def draw_surrogates():
+    """Each task's lead in points, with twice its standard error."""
+    rows = list(rows_under(SURROGATE_COLUMNS, "local-search.md"))
+    (ours, our_error), (theirs, their_error) = (
+        np.array([row[side].split("±") for row in rows], float).T for side in (2, 3)
+    )
+    picture = Figure(figsize=(8, 0.9 + 0.3 * len(rows)), layout="constrained")
+    ax, errors = picture.subplots(), 2 * np.hypot(our_error, their_error)
+    names = [f"{row[0]}: {row[2].split()[0]}% against {row[3].split()[0]}%" for row in rows]
+    ax.errorbar(ours - theirs, names, xerr=errors, fmt="o", color="#0072b2")
+    ax.axvline(0, color="black", linewidth=0.8)
+    ax.set_xlabel("test accuracy: the lead in points, ± 2 standard errors")
+    picture.suptitle("ja.searched, untuned, against each task's best hand-made surrogate gradient")
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.invert_yaxis()
+    return picture
 
 
 def draw(ratios):
@@ -39,15 +63,9 @@ def draw(ratios):
     return picture
 
 
-def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="?", type=Path, default=DOCS / "performance.md")
-    parser.add_argument("--out", type=Path, default=DOCS / "images" / "speed.png")
-    options = parser.parse_args(argv)
-    ratios = speed_ups(options.tables.read_text(encoding="utf-8"))
-    if not ratios:
-        parser.error(f"{options.tables} holds no table from a race")
-    draw(ratios).savefig(options.out, dpi=100)
+def main():
+    draw(speed_ups()).savefig(DOCS / "images" / "speed.png", dpi=100)
+    draw_surrogates().savefig(DOCS / "images" / "surrogates.png", dpi=100)
 
 
 if __name__ == "__main__":

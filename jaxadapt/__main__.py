@@ -4,20 +4,47 @@ import argparse
 import functools
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 import jaxadapt as ja
 
 
-def sign_network(seeds: int = 32, steps: int = 2000) -> ja.Study:
-    """Tell the three arms of a spiral apart, with hidden neurons that have no gradient."""
+def spiral() -> list[np.ndarray]:
+    """Points on the three arms of a spiral: ``x, x_test, y, y_test``."""
     x = np.random.default_rng(0).normal(size=(2048, 2))
     turns = (np.arctan2(x[:, 0], x[:, 1]) + 0.5 * np.hypot(x[:, 0], x[:, 1])) / (2 * np.pi)
-    y = np.floor(3 * turns).astype(int) % 3
-    (x, x_test), (y, y_test) = np.split(x, 2), np.split(y, 2)
+    return [*np.split(x, 2), *np.split(np.floor(3 * turns).astype(int) % 3, 2)]
+
+
+def plain_loop(activation: Callable, steps: int = 500) -> float:
+    """The test accuracy of three hidden layers, after an ordinary loop of ``jax.grad`` and Adam."""
+    x, x_test, y, y_test = spiral()
+    net = ja.mlp([2, 32, 32, 32, 3], activation)
+    optimizer = optax.adam(optax.cosine_decay_schedule(0.02, steps))
+
+    def loss(params: list) -> jax.Array:
+        return optax.softmax_cross_entropy_with_integer_labels(net.apply(params, x), y).mean()
+
+    @jax.jit
+    def step(params: list, state: Any) -> tuple[list, Any]:
+        updates, state = optimizer.update(jax.grad(loss)(params), state)
+        return optax.apply_updates(params, updates), state
+
+    params = net.init(jax.random.key(0))
+    state = optimizer.init(params)
+    for _ in range(steps):
+        params, state = step(params, state)
+    return float(np.mean(np.argmax(net.apply(params, x_test), -1) == y_test))
+
+
+def sign_network(seeds: int = 32, steps: int = 2000) -> ja.Study:
+    """Tell the spiral's arms apart, with hidden neurons that have no gradient."""
+    x, x_test, y, y_test = spiral()
     net = ja.mlp([2, 32, 3], activation=ja.sign)
 
     def accuracy(params: list) -> jax.Array:
@@ -30,7 +57,7 @@ def sign_network(seeds: int = 32, steps: int = 2000) -> ja.Study:
     return ja.study(jax.random.key(0), task, methods, seeds=seeds, metrics=metrics)
 
 
-def parity(seeds: int = 128, steps: int = 5000) -> ja.Study:
+def parity(seeds: int = 1024, steps: int = 5000) -> ja.Study:
     """Four-bit parity with smooth neurons, so that backpropagation can take part."""
     x = np.array(list(itertools.product([-1.0, 1.0], repeat=4)))
     task = functools.partial(
@@ -52,13 +79,16 @@ def main(argv: Sequence[str] | None = None) -> int | None:
         return bench.main(argv[1:])
     parser = argparse.ArgumentParser(
         prog="python -m jaxadapt",
-        description="Run two small studies on generated data.",
+        description="Show the three ways to train, on generated data.",
         epilog="To measure this machine, see python -m jaxadapt bench --help.",
     )
     parser.parse_args(argv)
-    print("A 2-32-3 network of sign neurons, which backpropagation cannot train, learns a spiral.")
-    print(sign_network(), end="\n\n", flush=True)
-    print("A 4-8-1 network of tanh neurons learns four-bit parity.")
+    print("1. Local search: three sign layers learn a spiral in a plain loop of jax.grad.")
+    for name, activation in ("ja.sign", ja.sign), ("ja.searched(ja.sign)", ja.searched(ja.sign)):
+        print(f"{name:22}test accuracy {plain_loop(activation):.1%}", flush=True)
+    print("\n2. Neuron search: one sign layer learns it with forward passes alone.")
+    print(sign_network(), flush=True)
+    print("\n3. Weight search: a 4-8-1 tanh network learns four-bit parity from the loss alone.")
     print(parity())
     return 0
 

@@ -317,6 +317,8 @@ def test_the_demonstration_learns(capsys, monkeypatch):
     assert command.main([]) == 0
     lines = capsys.readouterr().out.splitlines()
     rows = {line.split("  ")[0]: line.split("  ", 1)[-1].split() for line in lines if line}
+    plain, searched = (float(rows[n][-1][:-1]) for n in ("ja.sign", "ja.searched(ja.sign)"))
+    assert searched > max(plain + 5, 85)
     assert float(rows["neuron search"][3]) > 0.85
     assert float(rows["weight search"][0].rstrip("%")) > 80
 
