@@ -40,7 +40,6 @@ _READOUT = Tuning(distance=2.0, distance_power=0.8, ridge=0.02, ridge_power=2.0)
 _RATE, _USUAL_NEURONS = 0.025, 16  # For as many patterns as neurons.
 _GRAM_MEMORY = 150  # Patterns: several for each row of G, so that it has full rank.
 _MOVEMENT_MEMORY = 70  # Patterns: a few batches, so that a rare large fit stays large.
-_USUAL_DISCOUNT, _MOST_DISCOUNT = 0.9, 0.97
 
 
 class Averages(NamedTuple):
@@ -57,7 +56,6 @@ class RidgeFit(NamedTuple):
 
     rule: Rule | None
     ridge: float | None
-    discount: Array
     usual_rule: Rule = "least_squares"
 
     def rate(self, batch: Batch) -> np.ndarray:
@@ -87,10 +85,6 @@ class RidgeFit(NamedTuple):
             )
             updates.append(update)
             layers.append(averages)
-        if net.sequential:  # Credit over more ticks is noisier, so the neurons take shorter steps.
-            discount = jnp.clip(jnp.asarray(self.discount, dtype), _USUAL_DISCOUNT, _MOST_DISCOUNT)
-            shorter = (1 - discount) / (1 - _USUAL_DISCOUNT)
-            updates[0] = jax.tree.map(lambda leaf: shorter * leaf, updates[0])
         return optax.tree.cast_like(batch.model.partition.split(updates)[0], point), layers
 
     def _fit(

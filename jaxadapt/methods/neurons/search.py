@@ -86,7 +86,7 @@ class NeuronSearch(Method):
                 Chain(optimizer, rate, self.decay, normalises=True),
             )
         estimator = ThroughTime(self.step_size, self.discount)
-        fit = RidgeFit(self.weight_fit, self.ridge, self.discount)
+        fit = RidgeFit(self.weight_fit, self.ridge)
         if self.optimizer is not None:
             return Parts(estimator, fit, Chain(self.optimizer, rate, self.decay, normalises=False))
         chain = Chain(optax.sgd, fit.rate(batch) if given is None else given, self.decay, False)
@@ -186,7 +186,7 @@ def neuron_search(
         whiten: Whether, in `fit` with at least 128 inputs and batches of 256, the first layer's
             update is damped along the directions in which the inputs vary most.
         discount: On sequences, the credit that a trial gets for the loss one tick later. Raise it
-            to 0.97 for delays of about 20 ticks.
+            for delays of over 10 ticks.
 
     >>> method = ja.neuron_search(learning_rate=1e-2, trials="directions")
     """
