@@ -72,11 +72,11 @@ def networks(size, key):
         hidden = jax.nn.gelu(tap(x @ params[0]["w"] + params[0]["b"]))
         return tap(hidden @ params[1]["w"] + params[1]["b"])
 
-    both = {"neuron_search": ja.neuron_search(), "backprop": ja.backprop()}
+    usual = {one.name: one for one in (ja.neuron_search(), ja.hybrid(), ja.backprop())}
     for kind, net, time, methods in [
-        ("mlp", layered, (), both | {"classic.neuron_search": ja.classic.neuron_search()}),
-        ("recurrent", ja.recurrent(*size.layers), (10,), both),
-        ("network", ja.network(layered.init, apply), (), both),
+        ("mlp", layered, (), usual | {"classic.neuron_search": ja.classic.neuron_search()}),
+        ("recurrent", ja.recurrent(*size.layers), (10,), usual),
+        ("network", ja.network(layered.init, apply), (), usual),
     ]:
         x, y = size.data(*time)
         batch_size = size.batch_size // max((1, *time))
@@ -99,6 +99,22 @@ def networks(size, key):
     )
 
 
+def pieces(size, key):
+    """A sign layer in a plain loop, and `fit` on a list of batches."""
+    x, y = size.data()
+    rows, net = autodiff.batches(len(x), size.steps, size.batch_size), ja.mlp(size.layers)
+
+    def loop(activation):
+        train = autodiff.descent(net.init, _mean_loss(ja.mlp(size.layers, activation)))
+        return functools.partial(train, key, x, y, rows, 3e-3)
+
+    signs = ja.searched(ja.sign), autodiff.straight_through
+    yield "`searched`", "straight-through", *map(loop, signs)
+    batches = [(x[some], y[some]) for some in np.asarray(rows)]
+    on_batches = functools.partial(ja.fit, key, net, batches, steps=size.steps)
+    yield "`fit` on batches", ADAM, on_batches, loop(ja.tanh)
+
+
 def weights(size, key):
     """`fit` and `minimize` with each method that works on weights."""
     x, y = (array[: size.batch_size] for array in size.data())
@@ -118,6 +134,10 @@ def weights(size, key):
             functools.partial(task.search, key, **options),
             functools.partial(Evosax(task).run, CLIMBING, keys, size.steps),
         )
+    objective = ja.objective(task.loss, task.start)
+    scan = jax.jit(jax.vmap(lambda key: ja.scan(key, objective, method, size.steps)[0].params))
+    peer = functools.partial(Evosax(task).run, CLIMBING, keys, size.steps)
+    yield "`scan`, under `jit` and `vmap`", "evosax HillClimbing", lambda: scan(keys), peer
 
 
 def loops(size, key):
@@ -243,7 +263,7 @@ def estimators(size, key):
             )
 
 
-GROUPS = networks, weights, loops, studies, estimators
+GROUPS = networks, pieces, weights, loops, studies, estimators
 
 
 def rows(size, repeats):

@@ -29,7 +29,7 @@ from jaxadapt.tasks.space import KEY
 from jaxadapt.trees import Partition, Parts, Tree, pytree, static, working_dtype
 
 _HUGE_PAGES, _ALIGNMENT = 2**22, 64  # In bytes.
-_ESTIMATE_ROWS = 1024  # The history's loss is exact up to twice as many rows as this.
+_ESTIMATE_ROWS = 512  # The history's loss is exact up to four times as many rows as this.
 
 
 def batch_rows(key: Array, time: Array, count: int, size: int) -> Array:
@@ -215,7 +215,7 @@ class Supervised(ScoredTask):
 
     def estimate(self, parts: Parts, key: Array) -> Array:
         """The loss on all the data, or on one frozen sample of a large set."""
-        if self.rows.size <= 2 * _ESTIMATE_ROWS:
+        if self.rows.size <= 4 * _ESTIMATE_ROWS:
             return self.score(parts, key)
         chosen = batch_rows(key, jnp.int32(0), self.rows.size, _ESTIMATE_ROWS)
         return self._loss(parts, take(self.rows, chosen))
