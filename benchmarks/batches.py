@@ -46,7 +46,7 @@ def compare(method, steps, size, x, y, x_test, y_test, seeds=3):
 
 
 def main(argv=None):
-    cases = {"hybrid": (ja.hybrid(), 3000, 128), "neurons": (ja.neuron_search(), 2400, 512)}
+    cases = {"hybrid": (ja.hybrid(), 3000, 128), "neurons": (ja.neuron_search(), 1000, 512)}
     chosen, data = timing.options(__doc__, cases, argv), load()
     cases = [cases[name] for name in chosen.sections]
     rows = (compare(m, 20 if chosen.quick else steps, size, *data) for m, steps, size in cases)

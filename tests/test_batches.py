@@ -127,7 +127,8 @@ def test_memory_does_not_grow_with_the_data():
         for number in itertools.count():
             if number in (100, 400):
                 gc.collect()
-                used[number] = tracemalloc.get_traced_memory()[0]
+                traces = tracemalloc.take_snapshot().traces
+                used[number] = sum(t.size for t in traces if t.domain == np.lib.tracemalloc_domain)
             yield np.ones((4000, 3), np.float32)[:4], Y[:4]  # A view keeps all 48 kB.
 
     fit(LISTED[:2])
@@ -136,7 +137,7 @@ def test_memory_does_not_grow_with_the_data():
         fit(endless(), 401)
     finally:
         tracemalloc.stop()
-    assert used[400] - used[100] < 48_000
+    assert 0 < used[400] <= used[100]
 
 
 def test_one_batch_of_raw_data_is_fit_on_the_arrays_with_every_option():
