@@ -61,6 +61,8 @@ def assert_descends(run, listed, horizon=14):
 
 
 class Tensor:
+    dtype = object()  # As in PyTorch, it is not NumPy's.
+
     def __init__(self, array):
         self.array = array
 
