@@ -45,6 +45,8 @@ def ask_tell(
     >>> np.allclose(state.params, [0.5, 1, -1], atol=1e-2)
     True
     """
+    if isinstance(method, tuple | list):
+        raise TypeError("the second argument of ask_tell is the method; write bounds=(low, high)")
     checked = check_method(method)
     if not isinstance(checked, BlackBox):
         raise TypeError("ask_tell needs a ja.BlackBox, such as ja.weight_search()")

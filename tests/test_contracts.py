@@ -123,7 +123,7 @@ def test_minimize_is_the_scan_on_every_engine(name, noisy):
 
 OPTIONS = {
     "exact": {"method": ja.weight_search(), "target": 0.02, "patience": 40, "engine": "lanes"},
-    "batches": {"batch_size": 1, "target": 0.02, "patience": 40, "validation": (X[:5], Y[:5])},
+    "batches": {"batch_size": 1, "target": 0.2, "patience": 40, "validation": (X[:5], Y[:5])},
 }
 
 

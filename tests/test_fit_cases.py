@@ -380,3 +380,11 @@ def test_a_second_call_sees_a_change_in_any_part_of_a_model():
         before = run(name == "slope")
         now[name] = 0.0 if name == "tapped" else 2.0
         assert run(name == "slope") != before, name
+
+
+def test_a_model_that_pools_unequal_sequences_is_told_the_cure():
+    net = ja.network(
+        lambda key: jnp.ones((2, 3)), lambda w, x, _: (x @ w).mean(0), 2, sequence=True
+    )
+    with pytest.raises(ValueError, match="cumsum"):
+        ja.fit(KEY, net, [np.ones((n, 2)) for n in (4, 5)], [0, 1], loss=ja.cross_entropy, steps=1)

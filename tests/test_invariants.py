@@ -186,7 +186,7 @@ def test_a_state_is_refused_by_another_learner_and_a_learner_pickles():
     state = learner.init(KEY)
     twin = pickle.loads(pickle.dumps(learner))
     chex.assert_trees_all_equal(twin.update(state, Z, Y), learner.update(state, Z, Y))
-    with pytest.raises(ValueError, match="another method, network or loss"):
+    with pytest.raises(ValueError, match="another method, network, loss or trainable"):
         ja.online(ja.mlp([3, 16, 1], ja.relu)).update(state, Z, Y)
 
 

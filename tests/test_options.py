@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import jaxadapt as ja
@@ -82,6 +82,7 @@ def test_the_history_holds_what_a_shorter_run_returns(seed, every):
 
 
 @given(seeds, st.floats(0.25, 12, width=32))
+@example(seed=0, target=12.0)  # The start meets it.
 def test_each_restart_stops_at_the_step_that_met_the_target(seed, target):
     course = np.asarray(search(seed, record_every=1).history["loss"])
     run, met = search(seed, target=target), course <= target

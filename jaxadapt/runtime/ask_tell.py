@@ -50,6 +50,10 @@ class AskTellState(NamedTuple):
     words: Any
     """All that the search remembers, packed."""
 
+    def __repr__(self) -> str:
+        shown = (f"{name}={getattr(self, name)!r}" for name in self._fields[:4])
+        return f"AskTellState({', '.join(shown)})"
+
 
 storage.register(AskTellState, "AskTellState")
 moved("jaxadapt.running.ask_tell", State=AskTellState)

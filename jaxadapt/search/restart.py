@@ -143,18 +143,20 @@ class Job:
         allowed = method.allows(state.point, problem) if isinstance(method, BlackBox) else True
         faults = jnp.append(start.faults, jnp.logical_not(allowed))
         invalid = functools.reduce(jnp.logical_or, bad_settings, faults.any())
+        loss = best_of(state).loss if exact else unknown
+        first = loss if self.task.validation_period is None else unknown
         run = Run(
             seed,
             method,
             start.context,
             state,
-            stopping.begin(unknown, allowed is not True).stop(invalid, Status.INVALID),
+            stopping.begin(first, allowed is not True).stop(invalid, Status.INVALID),
             None if self.task.validation_period is None else Kept(method.answer(state), unknown),
             None if exact or self.target is None else time,
             Count(time, time) if method.varying_cost else None,
             unknown if self.metered else None,
         )
-        run = self._supervise(run, best_of(state).loss if exact else unknown)
+        run = self._supervise(run, loss)
         for review in self.reviews(method):
             run = review.apply(run)
         return run, faults

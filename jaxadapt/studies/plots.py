@@ -289,6 +289,11 @@ def _intervals(ax: "Axes", places: np.ndarray, estimates: np.ndarray, colour: An
             ax.plot(places[marked], heights, marker, color=colour, markersize=5, clip_on=False)
 
 
+def _at_threes(value: float, _: Any) -> str:
+    digit, power = f"{value:.0e}".split("e")
+    return rf"$\mathdefault{{3\times10^{{{int(power)}}}}}$" if digit == "3" else ""
+
+
 def _choose_scales(ax: "Axes", names: str) -> None:
     """Judge by all that the Axes holds, so that a second call hides nothing of the first."""
     for name in names:
@@ -299,6 +304,8 @@ def _choose_scales(ax: "Axes", names: str) -> None:
             set_scale("linear")
         elif low > 0:
             set_scale("log")
+            if name == "x" and high < 100 * least:  # The usual labels between decades overlap.
+                ax.xaxis.set_minor_formatter(_at_threes)
         else:  # Logarithmic, with room for an exact zero.
             decade = 10.0 ** math.floor(math.log10(max(least, high * 1e-30)))
             set_scale("symlog", linthresh=decade, linscale=max(0.3, math.log10(high / decade) / 8))

@@ -191,7 +191,7 @@ def _keywords(task: Any, metrics: Any, **options: Any) -> dict[str, Any]:
     if not is_partial and not isinstance(task, Task):
         raise TypeError(
             "task must come from ja.objective or ja.supervised, or be a partial of ja.fit or "
-            f"ja.minimize, such as {_EXAMPLE}"
+            f"ja.minimize, such as {_EXAMPLE}. Give several as a dict, by name."
         )
     if is_partial and task.args:
         raise TypeError(

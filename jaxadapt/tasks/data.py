@@ -89,9 +89,11 @@ def patterns(net: Network, x: Any, name: str) -> Any:
     shape = net.arrange(x.shape)
     x = x.reshape((1, 1) if x.shape == (1,) and net.ndim == 1 else shape)  # One pattern, one input.
     if x.ndim != net.ndim + 1:
+        cure = f"For one pattern pass {name}[None]."
+        cure = f"Pass ndim={x.ndim - 1} to ja.network." if x.ndim > net.ndim else cure
         raise ValueError(
             f"{name} has shape {x.shape}, but it needs {net.ndim + 1} axes: one of patterns, then "
-            f"the network's ndim={net.ndim}. For one pattern pass {name}[None]."
+            f"the network's ndim={net.ndim}. {cure}"
         )
     return x
 

@@ -21,7 +21,10 @@ from jaxadapt.trees import Tree, is_traced
 # The sample ends with the batch that reaches any of these.
 _SAMPLE_ROWS, _SAMPLE_BYTES, _SAMPLE_BATCHES = 8192, 2**25, 1024
 
-_USAGE = "with no y, x must be an iterable of (x, y) batches, such as a list or a generator"
+_USAGE = (
+    "pass x and y as two arguments, or with no y, an iterable of (x, y) batches, such as a list or "
+    "a generator"
+)
 UNDER_JIT = "batches cannot be read under jit or vmap; call from plain Python, or pass x and y"
 
 

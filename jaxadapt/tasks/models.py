@@ -1,6 +1,7 @@
 """From a user's network, loss and parameters to a `Model`."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,8 +19,8 @@ from jaxadapt.networks.taps import Tap
 from jaxadapt.tasks import data
 from jaxadapt.tasks.samples import Samples, align
 from jaxadapt.tasks.space import KEY
-from jaxadapt.tasks.trainable import BATCH_NORM_ADVICE, Trainable, partition_of
-from jaxadapt.trees import Parts, Tree, is_array, shapes
+from jaxadapt.tasks.trainable import BATCH_NORM_ADVICE, Trainable, partition_of, statistics
+from jaxadapt.trees import Parts, Role, Tree, is_array, shapes
 
 _PROBED_TICKS = 4  # Too few for a chaotic network to amplify rounding.
 _ROUNDING = {2: 3e-2, 4: 1e-4}  # Relative, by the bytes of a number.
@@ -37,7 +38,10 @@ class ModelShapes(NamedTuple):
 def check_network(net: Any, loss: Any) -> None:
     """Refuse a wrong kind of object."""
     if not isinstance(net, Network):
-        raise TypeError(f"net must come from ja.mlp, ja.recurrent or ja.network; got {net!r}")
+        raise TypeError(
+            "net must come from ja.mlp, ja.recurrent or ja.network(init, apply), which wraps a "
+            f"Flax or Equinox model; got {net!r}"
+        )
     if not callable(loss):
         raise TypeError(f"loss must be a function such as ja.cross_entropy; got {loss!r}")
 
@@ -88,11 +92,11 @@ def _read(
             tree = net.init(key) if params is None else params
         partition = partition_of(tree, trainable)
         parts = partition.split(tree)
-        found.append((partition, shapes(parts)))
+        found.append((partition, shapes(parts), partition.pick(statistics(tree), Role.FROZEN)))
         return parts if params is None else None
 
     snapshot.trace_repeatable("the network's init", split, KEY)
-    partition, parts = found[0]
+    partition, parts, running = found[0]
     if params is not None:
         net.check_params(partition.merge(*parts), trained=True)
     x_dtype = net.input_dtype(parts, pattern.dtype)
@@ -121,6 +125,12 @@ def _read(
         raise TypeError(f"the network's apply must return one array, not {output}")
     if net.sequential and (not output.shape or output.shape[0] <= net.warm_up):
         raise ValueError(f"x has no tick left to learn from after warm_up={net.warm_up}")
+    flags = [False] * len(partition.names) + running
+    if any(running) and not any(itertools.compress(dataflow.inputs_read(program), flags)):
+        raise ValueError(
+            "the network does not read its running statistics, so its batch norm is in training "
+            f"mode. {BATCH_NORM_ADVICE}"
+        )
     width = dataflow.widest(program, len(program.jaxpr.invars) - 1)
     net = net.with_guards() if guards_a_loop(program) else net
     loss = loss if isinstance(loss, Loss) else Guarded(loss)

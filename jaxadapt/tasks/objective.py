@@ -211,7 +211,9 @@ def _snapshot_objective(
 
     try:
         return snapshot(function, like, KEY, bound=[leaves[n] for n in places], name="objective")
-    except UNTRACEABLE as error:
+    except (*UNTRACEABLE, TypeError) as error:
+        if not isinstance(error, UNTRACEABLE) and "Tracer" not in str(error):
+            raise
         raise TypeError(
             "JAX cannot trace the objective: it calls NumPy, float() or `if` on the parameters or "
             "on args. Write it in jax.numpy, or drive it from Python with ja.ask_tell."

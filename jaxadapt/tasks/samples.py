@@ -83,6 +83,12 @@ def align(
     """
     x, y, lengths, counted = given
     net, name = model.net, f"{prefix}y"
+    if lengths is not None and output[:1] != x.shape[1:2]:
+        raise ValueError(
+            f"unequal lengths need an output of shape (ticks, outputs), but for {x.shape[1]} ticks "
+            f"the network gives {output}. One target for a sequence scores its last tick, so pool "
+            "with a running sum, such as jnp.cumsum(outputs, 0)."
+        )
     whole = net.sequential and _is_for_whole(model, output, y, name)
     if y.shape[:1] != x.shape[:1] or (not whole and lengths is None and counted is None):
         return Samples(x, y)

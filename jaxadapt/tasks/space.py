@@ -219,7 +219,10 @@ def make_space(
 ) -> tuple[Space, Partition, Parts]:
     """The space, the start's partition, and the shapes of its two parts."""
     if bounds is not None and (not isinstance(bounds, tuple | list) or len(bounds) != 2):
-        raise ValueError("bounds must be a pair (low, high), each a number, a pytree or None")
+        raise ValueError(
+            "bounds must be a pair (low, high), each a number, None or a pytree like the start, "
+            'such as ({"a": 0, "b": 1}, {"a": 5, "b": 9})'
+        )
     found: list[tuple[Partition, Parts]] = []
 
     def split(tree: Tree) -> Parts:

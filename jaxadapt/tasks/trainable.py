@@ -1,5 +1,6 @@
 """Which leaves of a model's parameters are trained."""
 
+import itertools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -15,8 +16,9 @@ from jaxadapt.trees import Partition, Tree, is_array, spread
 Trainable = Tree | Callable[[str], bool]
 
 BATCH_NORM_ADVICE = (
-    "A model sees one pattern at a time, so use layer norm or group norm instead; or run batch "
-    "norm in inference mode, with its statistics frozen by trainable=."
+    "A model sees one pattern at a time, so train it in your own loop with ja.searched; or use "
+    "layer norm or group norm; or run batch norm in inference mode, with its statistics frozen by "
+    "trainable=."
 )
 
 _STATISTICS_PATH = re.compile(r"batch_stats|(running|moving)_(mean|var)")
@@ -57,14 +59,17 @@ def _holds_statistics(node: Any) -> bool:
     return bool(_STATISTICS_TYPE.fullmatch(f"{type(node).__module__}.{type(node).__name__}"))
 
 
-def _refuse_statistics(params: Tree, partition: Partition) -> None:
+def statistics(params: Tree) -> list[bool]:
+    """For each leaf, whether it is a running statistic, as of batch norm."""
     nodes = jax.tree.leaves_with_path(params, is_leaf=_holds_statistics)
     holders = tuple(keystr(path) for path, node in nodes if _holds_statistics(node))
-    found = [
-        f"params{name}"
-        for name in partition.names
-        if name.startswith(holders) or _STATISTICS_PATH.search(name)
-    ]
+    names = (keystr(path) for path, _ in jax.tree.leaves_with_path(params))
+    return [name.startswith(holders) or bool(_STATISTICS_PATH.search(name)) for name in names]
+
+
+def _refuse_statistics(params: Tree, partition: Partition) -> None:
+    trained = itertools.compress(partition.names, partition.pick(statistics(params)))
+    found = [f"params{name}" for name in trained]
     if found:
         raise ValueError(
             f"{', '.join(found)} are running statistics, as of batch norm, which training must "

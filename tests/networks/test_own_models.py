@@ -362,3 +362,13 @@ def test_the_ticks_of_a_wide_tap_share_their_trials(mixing, agreement):
     gradient = np.ravel(jax.grad(lambda p: half_square(net.apply(p, x), y))(start)["w"])
     assert moved @ gradient > agreement * np.linalg.norm(moved) * np.linalg.norm(gradient)
     assert run.evaluations[0] == len(x) * (1 + 4 * (2 * 8 + 2) + 2 * 40 * 2)  # 32 directions.
+
+
+def test_batch_norm_in_training_mode_is_refused_though_its_statistics_are_frozen():
+    model, x = nn.BatchNorm(use_running_average=False), np.eye(3)
+    net = ja.network(
+        lambda key: model.init(key, x),
+        lambda params, one, _: model.apply(params, one[None], mutable=["batch_stats"])[0][0],
+    )
+    with pytest.raises(ValueError, match="training mode"):
+        ja.fit(KEY, net, x, x, steps=1, trainable=lambda path: "batch_stats" not in path)

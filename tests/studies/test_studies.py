@@ -178,7 +178,7 @@ def test_several_tasks_resume_from_one_checkpoint(study, tmp_path, monkeypatch):
     tasks = {"near": functools.partial(runs.SPHERE, target=0.1), "far": runs.SPHERE}
     race = functools.partial(ja.study, KEY, methods=runs.METHODS, seeds=20, checkpoint=path)
 
-    def interrupted(plan):
+    def interrupted(plan, feed):
         if plan.options.checkpoint.place == 3:
             raise KeyboardInterrupt
         return run(plan)

@@ -89,6 +89,17 @@ def _through(equation: JaxprEqn, operands: list[Sources], searched: bool) -> lis
     ]
 
 
+def inputs_read(program: Any) -> list[bool]:
+    """For each input of a jaxpr, whether any result may depend on it."""
+
+    def rule(equation: JaxprEqn, found: list[frozenset[int]]) -> list[frozenset[int]]:
+        return [frozenset().union(*found)] * len(equation.outvars)
+
+    inputs = [frozenset([n]) for n in range(len(program.in_avals))]
+    read = frozenset().union(*walk(program, inputs, rule, lambda _: frozenset()))
+    return [n in read for n in range(len(inputs))]
+
+
 def widest(program: Any, first: int) -> int:
     """The size of the largest value that depends on the program's inputs from ``first`` on."""
     sizes = [kind.size for kind in program.in_avals[first:]]
