@@ -4,9 +4,14 @@ import hypothesis
 import jax
 import pytest
 
+from jaxadapt.engines import choice
 from jaxadapt.runtime import programs
 
 os.environ.setdefault("MPLBACKEND", "Agg")
+# The tests already use every core, so compiling in pieces only adds work.
+os.environ["XLA_FLAGS"] = (
+    os.environ.get("XLA_FLAGS", "") + " --xla_cpu_parallel_codegen_split_count=1"
+).strip()
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 hypothesis.settings.register_profile(
@@ -27,10 +32,13 @@ def unoptimised():
 
     The cache of programs does not know this setting, so it is emptied on both sides.
     """
-    before = jax.config.read("jax_disable_most_optimizations")
+    before, usual = jax.config.read("jax_disable_most_optimizations"), choice.cpu_options
+    quicker = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
     programs.compile_programs.cache_clear()
     jax.config.update("jax_disable_most_optimizations", True)
-    yield
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(choice, "cpu_options", lambda **settings: usual(**settings) | quicker)
+        yield
     jax.config.update("jax_disable_most_optimizations", before)
     programs.compile_programs.cache_clear()
 

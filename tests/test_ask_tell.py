@@ -8,6 +8,8 @@ import pytest
 import jaxadapt as ja
 from jaxadapt.runtime.packing import pack, unpack
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 KEY = jax.random.key(0)
 START = np.ones(10)
 

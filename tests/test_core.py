@@ -15,6 +15,8 @@ import runs
 import jaxadapt as ja
 from jaxadapt.engines import lanes
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 KEY = jax.random.key(0)
 PAGE = (Path(__file__).parent.parent / "docs" / "contributing.md").read_text()
 [SOURCE] = re.findall(r"```python\n([^`]*class Annealing.*?)def rugged", PAGE, re.DOTALL)

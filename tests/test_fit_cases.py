@@ -15,6 +15,8 @@ import jaxadapt as ja
 from jaxadapt import Status
 from jaxadapt.tasks import scaling
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 KEY = jax.random.key(0)
 CLASSIFIER, REGRESSOR = ja.mlp([13, 8, 3]), ja.mlp([10, 8, 1])
 

@@ -17,6 +17,8 @@ import jaxadapt as ja
 from jaxadapt.engines.scalars import scalarised
 from jaxadapt.sklearn import AdaptClassifier, AdaptRegressor
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 KEY = jax.random.key(0)
 Z = np.random.default_rng(0).normal(size=(256, 3)).astype(np.float32)
 Y = np.tanh(Z[:, :1] - Z[:, 1:2])

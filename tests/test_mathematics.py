@@ -11,6 +11,8 @@ import pytest
 
 import jaxadapt as ja
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 KEY = jax.random.key(0)
 NORMAL = np.random.default_rng(0).normal
 

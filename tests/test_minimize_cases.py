@@ -14,6 +14,8 @@ from landscapes import CONSTANT, NAN, RAISED, ROWS, SIZE, SLOPE, SPHERE, STEPS, 
 import jaxadapt as ja
 from jaxadapt import Status
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 KEY = jax.random.key(0)
 ONES = np.ones(SIZE, np.float32)
 

@@ -15,6 +15,8 @@ from jaxadapt.runtime import programs
 from jaxadapt.search.stopping import Count
 from jaxadapt.tasks.supervised import batch_rows
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 NEVER = {"target": -np.inf, "patience": 10**9}  # Always given, so that one compilation serves.
 seeds = st.integers(0, 2**31 - 1)
 vectors = st.lists(st.floats(-100, 100, width=32), min_size=3, max_size=3).map(np.float32)

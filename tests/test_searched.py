@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 import jaxadapt as ja
 from jaxadapt.pieces.trials import LADDER
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 KEY = jax.random.key(0)
 X, E = np.random.default_rng(0).normal(size=(2, 32, 8)).astype(np.float32)
 SIGN = ja.searched(jnp.sign)

@@ -12,6 +12,8 @@ import jaxadapt as ja
 from jaxadapt.engines import choice, fused
 from jaxadapt.runtime import launches
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(16, 4)).astype(np.float32)
 Y = X[:, :1] * X[:, 1:2]

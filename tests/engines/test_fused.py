@@ -9,6 +9,8 @@ from jax import lax
 from jaxadapt import noise
 from jaxadapt.engines import fused
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="needs JAX 0.11")
 interpreted = functools.partial(fused.vmap, interpret=True)
 TABLE = np.linspace(-1, 1, 6, dtype=np.float32).reshape(3, 2)

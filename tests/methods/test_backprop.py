@@ -9,6 +9,8 @@ from jax.interpreters import ad
 
 import jaxadapt as ja
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(12, 3))

@@ -9,6 +9,8 @@ import pytest
 
 import jaxadapt as ja
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 KEY, STEPS, RATE = jax.random.key(0), 8, 0.05
 X = np.random.default_rng(0).normal(size=(32, 3)).astype(np.float32)
 Y = X[:, :1] * X[:, 1:2]

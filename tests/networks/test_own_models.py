@@ -14,6 +14,8 @@ from jax.flatten_util import ravel_pytree
 
 import jaxadapt as ja
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(32, 6)).astype(np.float32)
 Y = np.stack([np.tanh(X[:, 0] - X[:, 3]), X[:, 1] / 2], 1)

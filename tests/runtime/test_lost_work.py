@@ -15,6 +15,8 @@ from jaxadapt.engines import choice
 from jaxadapt.runtime.checkpoints import Checkpoint
 from jaxadapt.storage import container
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 KEY = jax.random.key(0)
 
 

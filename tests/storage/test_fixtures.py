@@ -16,6 +16,8 @@ import jaxadapt as ja
 from jaxadapt.runtime.checkpoints import Checkpoint
 from jaxadapt.storage import nodes
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 FOLDER = Path(__file__).parent.parent / "fixtures"
 NAMES = {"AskTellState": "State", "OnlineState": "State"}  # As the classes were called.
 X = np.random.default_rng(0).normal(size=(64, 2)).astype(np.float32)
