@@ -11,8 +11,6 @@ import numpy as np
 
 import jaxadapt as ja
 from benchmarks import timing
-from examples import fashion_data
-from jaxadapt.tasks import data, models, scaling
 
 
 def search(parameters=100, restarts=100, steps=10_000):
@@ -63,26 +61,8 @@ def fresh_cost(make, sizes, calls=2):
         return pool.submit(cost, make, sizes, calls).result()
 
 
-def checks(quick):
-    x, y, _, _ = fashion_data.load()
-    net, loss, steps = ja.mlp([784, 128, 10]), ja.cross_entropy, 10 if quick else 1200
-    shaped, moved = models.read_model(net, loss, None, None, x), jax.device_put(x)
-
-    def check():
-        found = data.Checks()
-        rows = models.rows_for(shaped, moved, y, None, found)
-        return scaling.choose_scaling(shaped.model, 10, rows, x, y, found)
-
-    def fit():
-        return ja.fit(jax.random.key(0), net, x, y, loss=loss, steps=steps, batch_size=512)
-
-    times = timing.side_by_side({"checks": check, "fit": fit})
-    alone, whole = times["checks"].warm, times["fit"].warm
-    yield timing.duration(alone), timing.duration(whole), f"{alone / whole:.1%}"
-
-
 def main(argv=None):
-    chosen = timing.options(__doc__, (*REQUESTS, "wide", "checks"), argv)
+    chosen = timing.options(__doc__, (*REQUESTS, "wide"), argv)
     for section, requests in REQUESTS.items():
         if section in chosen.sections:
             some = list(requests.items())[: 1 if chosen.quick else None]
@@ -91,8 +71,6 @@ def main(argv=None):
     if "wide" in chosen.sections and not chosen.quick:
         _, peak = fresh_cost(training, WIDE, calls=1)
         timing.table(("fit", "peak memory"), [("784-4096-4096-10, 8 restarts, batch 512", peak)])
-    if "checks" in chosen.sections:
-        timing.table(("checks and column statistics", "whole fit", "share"), checks(chosen.quick))
 
 
 if __name__ == "__main__":

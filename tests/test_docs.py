@@ -37,16 +37,6 @@ def test_the_code_of_a_page_runs(page):
     assert len(namespace) > 1
 
 
-def test_docstring_examples_are_true():
-    scope = {"ja": ja, "jax": jax, "jnp": jnp, "np": np, "optax": optax}
-    results = [
-        doctest.testmod(importlib.import_module(name), extraglobs=scope)
-        for name in ["jaxadapt", *MODULES]
-    ]
-    assert sum(result.attempted for result in results) > 0
-    assert sum(result.failed for result in results) == 0
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
@@ -57,3 +47,14 @@ def test_every_public_name_is_documented():
     reference = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in ja.__all__ if not re.search(rf"\b{name}\b", reference)] == []
     assert [name for name in ja.__all__ if not getattr(ja, name).__doc__] == []
+
+
+@pytest.mark.usefixtures("unoptimised")  # It lasts to the end of the file.
+def test_docstring_examples_are_true():
+    scope = {"ja": ja, "jax": jax, "jnp": jnp, "np": np, "optax": optax}
+    results = [
+        doctest.testmod(importlib.import_module(name), extraglobs=scope)
+        for name in ["jaxadapt", *MODULES]
+    ]
+    assert sum(result.attempted for result in results) > 0
+    assert sum(result.failed for result in results) == 0

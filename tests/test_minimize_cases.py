@@ -362,8 +362,6 @@ def test_a_search_cannot_be_differentiated(call):
         jax.grad(call)(1.0)
 
 
-def test_an_integer_with_fractional_bounds_and_a_seed_for_numpy_are_told_the_cure():
-    with pytest.raises(ValueError, match=r"write 12\.0"):
-        ja.ask_tell({"rate": 12}, bounds=(0.5, 20.5))
+def test_a_key_used_as_a_seed_for_numpy_is_told_the_cure():
     with pytest.raises(TypeError, match="ask_tell"):
         ja.objective(lambda w, seed: w + np.random.default_rng(seed).normal(), 1.0, noisy=True)

@@ -24,6 +24,10 @@ _MARGIN = 3  # Standard errors.
 _MOST_FAILURES = 0.25  # Of the keys of a score. With more, the mean of the rest would mislead.
 _VALIDATION_PERIOD = 16  # Steps. A validation that costs as much as the objective adds 6%.
 _COSTLY = 30  # Operations for each of n^2: several times what learning a covariance takes.
+_NOT_JAX = (
+    "JAX cannot trace the objective: it calls NumPy, float() or `if` on the parameters or on args. "
+    "Write it in jax.numpy, or drive it from Python with ja.ask_tell."
+)
 
 
 @pytree
@@ -206,18 +210,18 @@ def _snapshot_objective(
     def function(bound: list[Array], parts: Parts, key: Array) -> Array:
         given = dict(zip(places, bound, strict=True))
         extra = jax.tree.unflatten(structure, [given.get(n, leaf) for n, leaf in enumerate(leaves)])
-        value = objective(partition.from_vectors(*parts), *([key] if noisy else []), *extra)
+        try:
+            value = objective(partition.from_vectors(*parts), *([key] if noisy else []), *extra)
+        except TypeError as error:
+            if "Tracer" in str(error):  # NumPy's own words, for a size or a seed that is traced.
+                raise TypeError(_NOT_JAX) from error
+            raise
         return _scalar(value, working_dtype(like[0]))
 
     try:
         return snapshot(function, like, KEY, bound=[leaves[n] for n in places], name="objective")
-    except (*UNTRACEABLE, TypeError) as error:
-        if not isinstance(error, UNTRACEABLE) and "Tracer" not in str(error):
-            raise
-        raise TypeError(
-            "JAX cannot trace the objective: it calls NumPy, float() or `if` on the parameters or "
-            "on args. Write it in jax.numpy, or drive it from Python with ja.ask_tell."
-        ) from error
+    except UNTRACEABLE as error:
+        raise TypeError(_NOT_JAX) from error
 
 
 @own_settings()

@@ -314,7 +314,8 @@ def test_bad_grids_and_questions_are_refused(study, call, message):
 def test_the_demonstration_learns(capsys, monkeypatch):
     monkeypatch.setattr(command, "sign_network", functools.partial(command.sign_network, 2))
     monkeypatch.setattr(command, "parity", functools.partial(command.parity, 20))
-    assert command.main([]) == 0
+    with jax.numpy_dtype_promotion("standard"):  # A plain optax loop needs it.
+        assert command.main([]) == 0
     lines = capsys.readouterr().out.splitlines()
     rows = {line.split("  ")[0]: line.split("  ", 1)[-1].split() for line in lines if line}
     plain, searched = (float(rows[n][-1][:-1]) for n in ("ja.sign", "ja.searched(ja.sign)"))
