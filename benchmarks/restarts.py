@@ -41,15 +41,15 @@ def trials(task, restarts, steps, engine="auto"):
         )
 
 
-def _enough(evaluations):
-    return np.quantile(evaluations, SHARE, method="higher")
+def _enough_steps(run):
+    return int(np.quantile(run.steps, SHARE, method="higher"))
 
 
 def solving(restarts, grid):
     """Each side gets just the budget with which 90% of its restarts solve parity."""
     task, key = tasks.parity(), jax.random.key(0)
     search = functools.partial(task.search, key, restarts=restarts, target=task.target)
-    steps = int(_enough(to_target(search(steps=BUDGET))))
+    steps = _enough_steps(search(steps=BUDGET))
 
     peer, keys = Evosax(task), jax.random.split(key, restarts)
     sample, tuned = keys[: max(restarts // 8, 32)], launches()[-1]
