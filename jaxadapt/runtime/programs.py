@@ -32,7 +32,7 @@ class Programs(abc.ABC):
     """
 
     def __init__(self, signature: Signature, engine: Engine) -> None:
-        self._signature, self._engine, self._analysis = signature, engine, signature.analysis
+        self.signature, self._engine, self._analysis = signature, engine, signature.analysis
         room = _SLOTS_BYTES // (engine.width * size_in_bytes(self._analysis.end.record))
         self.slots = max(1, min(room, _MOST_SLOTS))
 
@@ -57,7 +57,7 @@ class Programs(abc.ABC):
             runs, faults = self._engine.map(functools.partial(self._analysis.start, job))(*block)
             return jax.tree.leaves(runs), faults
 
-        return self._compile(start, block=(TIME, self._signature.method))
+        return self._compile(start, block=(TIME, self.signature.method))
 
     @functools.cached_property
     def finish(self) -> Compiling:
@@ -82,7 +82,7 @@ class Programs(abc.ABC):
 
         The block is one of runs by default. If the function ``updates`` it, it is donated.
         """
-        job_leaves, job = jax.tree.flatten(self._signature.job)
+        job_leaves, job = jax.tree.flatten(self.signature.job)
         leaves, structure = jax.tree.flatten(self._analysis.run if block is None else block)
 
         def flat(shared: list, leaves: list) -> Tree:
@@ -145,7 +145,7 @@ class Queued(Programs):
         def review(index: int, job: Job, _: None, runs: Run) -> Run:
             return self._engine.map(job.reviews(runs.method)[index].apply)(runs)
 
-        count = len(self._signature.job.reviews(self._signature.method))
+        count = len(self.signature.job.reviews(self.signature.method))
         return [self._updating(functools.partial(review, index)) for index in range(count)]
 
     @functools.cached_property
@@ -177,7 +177,7 @@ class Queued(Programs):
 
     def advance(self, job: Job, shared: list, chunk: Chunk, state: list) -> Advanced:
         """Only the records that are due are computed, and only they leave the device."""
-        periods = [int(review.period) for review in job.reviews(self._signature.method)]
+        periods = [int(review.period) for review in job.reviews(self.signature.method)]
         start, records = int(chunk.start), []
         for slot, end in enumerate(map(int, chunk.stops)):
             for first, stop in chunks.segments(start, end, periods):
@@ -199,7 +199,9 @@ def programs_for(signature: Signature, engine: Engine) -> Programs:
     """The compiled programs. Those that hold a user's large arrays are freed with the signature."""
     code = () if signature.known is None else signature.known.code
     if size_in_bytes([program.consts for program in code]) <= _MOST_CACHED_BYTES:
-        return compile_programs(signature, engine)
+        found = compile_programs(signature, engine)
+        found.signature = signature  # The first one's functions may compute something else by now.
+        return found
     if engine not in signature.programs:
         signature.programs[engine] = compile_programs.__wrapped__(signature, engine)
     return signature.programs[engine]
