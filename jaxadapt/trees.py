@@ -127,6 +127,8 @@ def unravel(vector: Array, like: Tree) -> Tree:
     """Cut a vector into the shapes of ``like``. The leaves keep the vector's dtype."""
     leaves: list[Any] = jax.tree.leaves(like)
     structure: Any = jax.tree.structure(like)
+    if len(leaves) == 1:  # Tracing a slice would take a tenth of a small call.
+        return structure.unflatten([vector.reshape(vector.shape[:-1] + leaves[0].shape)])
     pieces: list[Any] = []
     end, lead = 0, vector.shape[:-1]
     for shape, alike in itertools.groupby(leaf.shape for leaf in leaves):

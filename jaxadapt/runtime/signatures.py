@@ -148,7 +148,7 @@ class Signature:
             _identified[outline, code] = identity, found
         return cls(identity, job, method, found)
 
-    @property
+    @functools.cached_property
     def analysis(self) -> Analysis:
         """The analysis of this job."""
         return self.known or _cached_analysis(self)
