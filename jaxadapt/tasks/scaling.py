@@ -54,9 +54,10 @@ def _measure(xp: Any, values: Any, weights: Any) -> Columns:
 
     def sums(rows: Any, root: Any) -> Any:
         offsets = (rows - centre[None]) * root[:, None] * (1 / size)[None]
-        return xp.stack(
-            [root @ offsets, xp.ones_like(root) @ xp.square(offsets), abs(offsets).max(0)]
-        )
+        # With `@`, NumPy would leave its threads spinning while the training begins.
+        total = functools.partial(xp.einsum, "i,ij->j")
+        squares = total(xp.ones_like(root), xp.square(offsets))
+        return xp.stack([total(root, offsets), squares, abs(offsets).max(0)])
 
     def block(first: Array) -> Array:
         start = jnp.minimum(first, count - length)  # The last block overlaps the one before it.

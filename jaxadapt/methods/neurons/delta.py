@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxadapt import noise
 from jaxadapt.methods.neurons.offsets import Estimate, Offsets
@@ -71,12 +71,29 @@ def _leading_directions(batch: Batch, point: Tree) -> Whitening | None:
     x = rows.weigh(rows.patterns.x)[:: -(-rows.size // _MOST_ROWS)]
     x = x / jnp.maximum(abs(x).max(), float(jnp.finfo(x.dtype).tiny))
     basis = noise.signs(noise.wrap(np.zeros(2, np.uint32)), (inputs, _DIRECTIONS), x.dtype)
-    for _ in range(_ITERATIONS):
-        basis = jnp.linalg.qr(x.T @ (x @ basis))[0]
+    basis = lax.fori_loop(0, _ITERATIONS, lambda _, old: _orthonormal(x.T @ (x @ old)), basis)
     variances, rotation = jnp.linalg.eigh((x @ basis).T @ (x @ basis))
     level = jnp.maximum(variances[0], _LEAST_RATIO * variances[-1])
     ratios = jnp.where(variances > level, level / variances, 1)
     return Whitening(basis @ rotation, 1 - jnp.sqrt(ratios))
+
+
+def _orthonormal(columns: Array) -> Array:
+    """Gram-Schmidt, twice for each column. LAPACK's QR would leave its threads spinning for 0.1 s.
+
+    A column that depends on the earlier ones becomes zero.
+    """
+
+    def add(done: Array, column: tuple[Array, Array]) -> tuple[Array, None]:
+        index, vector = column
+        once = vector - (done @ vector) @ done
+        twice = once - (done @ once) @ done
+        square = twice @ twice
+        is_new = square > (once @ once) / 2
+        return done.at[index].set(jnp.where(is_new, twice * lax.rsqrt(square), 0)), None
+
+    numbered = jnp.arange(columns.shape[1]), columns.T
+    return lax.scan(add, jnp.zeros_like(columns.T), numbered)[0].T
 
 
 def _whitened(whitening: Whitening | None, update: Tree) -> Tree:
