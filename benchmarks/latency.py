@@ -29,6 +29,9 @@ LEAVES = """ja.minimize(
     key, lambda p: jnp.sum(jnp.stack(list(p.values())) ** 2), {n: 1.0 for n in range(1000)},
     steps=100,
 )"""
+LOOPED = """ja.minimize(
+    key, lambda p: sum(x**2 for x in p.values()), {n: 1.0 for n in range(1000)}, steps=100
+)"""
 VECTOR = "ja.minimize(key, lambda p: jnp.sum(p**2), jnp.ones(1000), steps=100)"
 
 
@@ -66,8 +69,9 @@ def first(quick):
 
     ours, theirs = medians(DIGITS, FIT, SCAN)
     yield row("a first `fit`: digits, 64-48-10", ours, "a first `jax.grad` + Adam scan", theirs)
-    ours, theirs = medians(KEY, LEAVES, VECTOR, clock=1)
+    ours, looped, theirs = medians(KEY, LEAVES, LOOPED, VECTOR, clock=1)
     yield row("a first `minimize` of 1,000 scalar leaves, in CPU time", ours, "one vector", theirs)
+    yield row("the same, with the leaves summed in a Python loop", looped, "one vector", theirs)
     yield row("`import jaxadapt`", *medians("import jax, optax", "__import__('jaxadapt')"))
 
 

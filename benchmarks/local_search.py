@@ -153,15 +153,13 @@ def fit(quick):
         found = accuracies(task, fitter(task, tapped_cnn(task)), seeds)
         yield f"tapped sign CNN, {task.steps:,} steps", seeds, mean_and_error(found), ""
         task, seeds = sized(hard_tasks.deep(), 3, quick)
-        train = fitter(task, ja.mlp(hard_tasks.DEEP, ja.sign))
-        rival = trainer(task, rivals(task)["straight-through, width 1"])
-        ours, theirs = timed({"ours": train, "theirs": rival}, quick).values()
-        yield (
-            task.name,
-            seeds,
-            mean_and_error(accuracies(task, train, seeds)),
-            f"{figure(ours / theirs)}x",
-        )
+        net = ja.mlp(hard_tasks.DEEP, ja.sign)
+        rival = trainer(task, rivals(task)["straight-through, width 1"]).func
+        found = mean_and_error(accuracies(task, fitter(task, net), seeds))
+        for source, data in ("JAX", jax.device_put(task.data)), ("NumPy", task.data):
+            calls = fitter(task._replace(data=data), net), functools.partial(rival, *data[:2])
+            ours, theirs = timed(dict(enumerate(calls)), quick).values()
+            yield f"{task.name}, both from {source}", seeds, found, f"{figure(ours / theirs)}x"
 
     table(
         ("`fit` with no method", "seeds", "test accuracy, %", "time over straight-through"), rows()

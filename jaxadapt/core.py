@@ -276,9 +276,11 @@ class BlackBox(Method):
     def score(self, point: Array, fallback: Array, problem: Problem) -> Array:
         """An infeasible point loses without being evaluated: ``fallback`` is, in its place."""
         if (allowed := self.allows(point, problem)) is True:
-            return comparable(problem.loss(point))
-        loss = problem.loss(jnp.where(allowed, point, fallback))
-        return jnp.where(allowed, comparable(loss), jnp.inf)
+            loss = comparable(problem.loss(point))
+        else:
+            loss = comparable(problem.loss(jnp.where(allowed, point, fallback)))
+            loss = jnp.where(allowed, loss, jnp.inf)
+        return lax.optimization_barrier(loss)  # Or XLA compiles the objective for each use of it.
 
 
 def _differ(new: Array, old: Array) -> Array:

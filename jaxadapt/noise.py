@@ -55,7 +55,7 @@ def as_key(key: Array) -> Array:
     return functools.reduce(derive, words, wrap(jnp.resize(words, (2,))))
 
 
-@functools.partial(jax.jit, inline=True)
+@jax.jit
 def derive(key: Array, index: ArrayLike) -> Array:
     """The ``index``-th key below ``key``: a cheap ``jax.random.fold_in``."""
     high, low = jax.random.key_data(key)
@@ -63,7 +63,7 @@ def derive(key: Array, index: ArrayLike) -> Array:
     return wrap(jnp.stack([high, _mix(low + _GOLDEN, high)]))
 
 
-@functools.partial(jax.jit, static_argnums=1, inline=True)
+@functools.partial(jax.jit, static_argnums=1)
 def bits(key: Array, shape: Shape) -> Array:
     """Random 32-bit words."""
     high, low = jax.random.key_data(key)

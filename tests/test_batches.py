@@ -107,6 +107,25 @@ def test_a_late_failure_keeps_the_result():
     assert_descends(caught.value.result, LISTED[:4])
 
 
+@pytest.mark.parametrize("fault", ["row", "source"])
+def test_small_batches_in_one_buffer_are_learnt_from_up_to_a_fault(fault):
+    whole, buffer = LISTED[:5] * 8, (np.empty_like(X[:4]), np.empty_like(Y[:4]))
+
+    def source():
+        for x, y in whole:
+            buffer[0][:], buffer[1][:] = x, y
+            yield buffer
+        if fault == "source":
+            raise ValueError("the disk is gone")
+        buffer[1][2] = np.nan
+        yield from [buffer] * 3
+
+    message = "disk" if fault == "source" else "(?s)in row 2.*batch 40"
+    with pytest.raises(ValueError, match=message) as caught:
+        fit(source(), steps=50)
+    assert_descends(caught.value.result, whole, 50)
+
+
 def test_masked_rows_are_left_out_and_a_larger_batch_is_split():
     half, none = (np.ma.masked_array(Y[:4], mask) for mask in ([1, 0, 1, 0], True))
     run = fit(iter([*LISTED[:2], (X[:4], none), (X[:4], half), (X[:6], Y[:6])]), 5)
@@ -127,7 +146,7 @@ def test_memory_does_not_grow_with_the_data():
 
     def endless():
         for number in itertools.count():
-            if number in (100, 400):
+            if number in (100, 484):  # At the same place in a window, and in a group of batches.
                 gc.collect()
                 traces = tracemalloc.take_snapshot().traces
                 used[number] = sum(t.size for t in traces if t.domain == np.lib.tracemalloc_domain)
@@ -136,10 +155,10 @@ def test_memory_does_not_grow_with_the_data():
     fit(LISTED[:2])
     tracemalloc.start()
     try:
-        fit(endless(), 401)
+        fit(endless(), 485)
     finally:
         tracemalloc.stop()
-    assert 0 < used[400] <= used[100]
+    assert 0 < used[484] <= used[100]
 
 
 def test_one_batch_of_raw_data_is_fit_on_the_arrays_with_every_option():

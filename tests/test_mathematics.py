@@ -203,3 +203,12 @@ def test_backprop_with_sgd_takes_the_textbook_step(x64):
         *map(jax.tree.leaves, (run.best, params, gradient)), strict=True
     ):
         np.testing.assert_allclose(found, start - 0.1 * slope, atol=1e-12)
+
+
+@pytest.mark.parametrize("inputs", [3, 23, 24, 70])
+def test_a_ridge_fit_solves_the_normal_equations_at_any_width(x64, inputs):
+    x, d = NORMAL(size=(100, inputs)), NORMAL(size=(100, 2))
+    z = np.c_[x, np.ones(100)]
+    expected = np.linalg.solve(z.T @ z / 100 + 0.1 * np.eye(inputs + 1), z.T @ d / 100)
+    found = ja.fit_weights(x, d, "least_squares", 0.1)
+    np.testing.assert_allclose(np.vstack([found["w"], found["b"]]), expected, atol=1e-10)

@@ -282,7 +282,7 @@ def test_an_integer_objective_works():
         ({"start": [0, 0.5]}, ValueError, r"start\[0\] is an integer without bounds"),
         ({"start": {"z": 1j, "w": 0.5}}, ValueError, r"start\['z'\] is complex"),
         ({"start": {"on": True, "w": 0.5}}, ValueError, r"start\['on'\] is boolean"),
-        ({"start": 3, "bounds": (0, 2.5)}, ValueError, "start lies outside its bounds"),
+        ({"start": np.int32(3), "bounds": (0, 2.5)}, ValueError, "start lies outside its bounds"),
         ({"validation": lambda w: w}, TypeError, "validation must return one real number"),
         ({"start": {"f": abs}}, ValueError, "start has no floating-point leaf"),
         ({"start": np.zeros(0)}, ValueError, "start has no floating-point leaf"),
@@ -362,6 +362,8 @@ def test_a_search_cannot_be_differentiated(call):
         jax.grad(call)(1.0)
 
 
-def test_a_key_used_as_a_seed_for_numpy_is_told_the_cure():
+def test_an_integer_with_fractional_bounds_and_a_seed_for_numpy_are_told_the_cure():
+    with pytest.raises(ValueError, match=r"write 12\.0"):
+        ja.ask_tell({"rate": 12}, bounds=(0.5, 20.5))
     with pytest.raises(TypeError, match="ask_tell"):
         ja.objective(lambda w, seed: w + np.random.default_rng(seed).normal(), 1.0, noisy=True)

@@ -178,6 +178,7 @@ def test_an_elementwise_function_may_reduce_over_an_axis_of_its_own():
         (lambda: ja.searched(step, trials=1), "at least 2"),
         (lambda: ja.searched(step, step_size=0), "positive"),
         (lambda: ja.searched("sign"), "takes a function"),
+        (lambda: ja.on_host(np.sign)({"a": np.ones(2)}), "not a dict"),
         (lambda: pulled(ja.searched(step, trials=2), X, E, (0, 1), 0.5), "at least 4"),
         (lambda: ja.on_host(np.sum, scalar=True, shape=3), "only one"),
     ],

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from jaxadapt.engines import memory
 from jaxadapt.trees import Tree
 
 
@@ -24,3 +25,8 @@ def both(due: Array, test: Callable[[], Array]) -> Array:
     # Mapped over restarts, a cond would always run; this loop runs only if one of them is due.
     no = jnp.bool(False)
     return lax.while_loop(lambda carry: carry[0], lambda _: (no, test()), (due, no))[1]
+
+
+def all_at_once(numbers: int) -> bool:
+    """Whether to make every attempt that a loop might, if they hold so many ``numbers`` in all."""
+    return jax.default_backend() != "cpu" and numbers <= memory.budget()

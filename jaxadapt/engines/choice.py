@@ -9,16 +9,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxadapt.engines import lanes
 from jaxadapt.engines.compiler import Compiling, cpu_options
+from jaxadapt.trees import is_key, size_in_bytes
 
 NAMES = ("auto", "vmap", "lanes", "fused", "fused-interpret")
 
 _MOST_FOR_LANES = 1000  # Parameters; beyond this, matrix products win.
 _LANES, _FEWEST_FOR_LANES = 64, 16  # Part-filled vectors are slower than one restart at a time.
 _CACHE = 2**20
+_MOST_BY_CALL = 2**12  # Bytes.
 _HOPPER = 9.0
 _MOST_IN_KERNEL = 512  # Twice a thread's registers. The rest spill, and compiling takes minutes.
 _CGROUP_LIMITS = (
@@ -42,6 +45,7 @@ class Workload(NamedTuple):
     calls_lapack: bool
     guards_a_loop: bool
     """Whether a ``cond`` holds a ``while``. Under ``vmap`` it would run unguarded."""
+    multiplies_matrices: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +96,13 @@ class Engine:
         return NamedSharding(
             _mesh(self.devices), PartitionSpec("run") if split else PartitionSpec()
         )
+
+    def place(self, shared: list) -> list:
+        """Put shared arrays on the devices. One CPU takes small ones sooner with each call."""
+        on_one_cpu = len(self.devices) == 1 and not self.waits_for_host
+        if on_one_cpu and size_in_bytes(shared) <= _MOST_BY_CALL and not any(map(is_key, shared)):
+            return list(map(np.asarray, shared))
+        return jax.device_put(shared, self.sharding(False))
 
     def compile(self, function: Callable, shared: Any, block: Any, donate: bool) -> Compiling:
         """Compile ``function(shared, block) -> block`` for the devices.
@@ -198,7 +209,8 @@ def _check_kernel(workload: Workload, device: Any) -> None:
 
 def choose(name: str, workload: Workload, restarts: int, devices: list[Any]) -> Engine:
     """The engine called ``name``, with blocks that suit the work and fit in memory."""
-    name, on_cpu = candidates(name, workload, devices[0])[0], devices[0].platform == "cpu"
+    is_free, on_cpu = name == "auto", devices[0].platform == "cpu"
+    name = candidates(name, workload, devices[0])[0]
     if name == "fused":
         _check_kernel(workload, devices[0])
     # A user's Python code need not be safe to call from several threads.
@@ -218,6 +230,9 @@ def choose(name: str, workload: Workload, restarts: int, devices: list[Any]) -> 
         longest = min(most, _CACHE // 2 // workload.step_bytes, each // (2 * threads))
         while 1 < block <= longest // 2:
             block *= 2
+        # With one lane and no product to write out, it would only take longer to compile.
+        if is_free and block == 1 and not workload.multiplies_matrices:
+            name = "vmap"
     else:
         if on_cpu and name == "vmap" and not workload.calls_python:
             most = min(most, max(1, _CACHE // workload.step_bytes), -(-each // threads))

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxadapt.core import Info, Problem
 from jaxadapt.engines.jaxpr import dataflow
+from jaxadapt.methods.adam import adam
 from jaxadapt.methods.rates import adam_by_leaf_size
 from jaxadapt.methods.settings import Schedule, Setting, value_at
 from jaxadapt.networks.batch import Batch
@@ -93,7 +94,8 @@ class Chain(NamedTuple):
         rate = self._rate(problem, scale.dtype)
         with jax.numpy_dtype_promotion("standard"):  # optax mixes its integer counts with floats.
             moments = self._with_rate(state.optimizer, rate, point)
-            step, new = _update(self.optimizer(rate), update, moments, point, extras)
+            optimizer = (adam if self.optimizer is optax.adam else self.optimizer)(rate)
+            step, new = _update(optimizer, update, moments, point, extras)
         new = jax.tree.map(lambda x, old: x if is_key(old) else x.astype(old.dtype), new, moments)
         return optax.apply_updates(point, step), Descent(new, scale), size
 

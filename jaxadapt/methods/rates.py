@@ -9,6 +9,7 @@ import optax
 from jax import Array
 
 from jaxadapt.core import Problem
+from jaxadapt.methods.adam import adam
 from jaxadapt.trees import Tree
 
 STEADY = np.array(3e-3)
@@ -44,7 +45,7 @@ def adam_by_leaf_size(rate: Array) -> optax.GradientTransformation:
         lambda params: jax.tree.map(share, params),
         lambda updates, shares, params=None: (jax.tree.map(jnp.multiply, updates, shares), shares),
     )
-    return optax.chain(optax.adam(rate), by_size)
+    return optax.chain(adam(rate), by_size)
 
 
 def shortened(before: Tree, after: Tree, noisy: frozenset[int]) -> Tree:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -17,6 +18,10 @@ from jaxadapt.networks.base import Network, Pattern, Trace
 from jaxadapt.networks.losses import LossFunction, output_error
 from jaxadapt.networks.taps import Tap
 from jaxadapt.trees import Partition, Tree, is_array, unravel, working_dtype
+
+# A network this many times narrower than its patterns needs less memory than the data, and copying
+# them out in chunks would only take time.
+_NARROWING = 4
 
 Layout = Literal["arrays", "scalars", "rows"]
 """How a loss is phrased: plainly; with a few outputs as separate scalars, which runs faster over
@@ -86,7 +91,7 @@ class Model:
     loss: LossFunction
     partition: Partition
     width: int
-    """Roughly how many numbers the forward pass of one pattern holds."""
+    """Roughly how many numbers the forward pass of one pattern holds, beside the pattern."""
     stochastic: bool
     """Whether the network reads ``tap.key``."""
     calls_python: bool
@@ -131,8 +136,11 @@ class Model:
             output = self.net.forward(params, row.patterns, Tap(row.patterns.key))
             return row.weigh(score(output, row.targets)[None])[0]
 
+        inputs = math.prod(rows.patterns.x.shape[1:])
+        if layout != "rows" and inputs >= _NARROWING * self.width:
+            return jax.vmap(loss)(rows).mean()
         if layout != "rows":
-            return map_in_chunks(loss, rows, self.width).mean()
+            return map_in_chunks(loss, rows, max(inputs, self.width)).mean()
         zero = jnp.zeros((), jax.eval_shape(jax.vmap(loss), rows).dtype)
         total, _ = jax.lax.scan(lambda total, row: (total + loss(row), None), zero, rows)
         return total / rows.size

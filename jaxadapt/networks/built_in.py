@@ -110,7 +110,7 @@ def check_initialiser(initialiser: Any) -> Initialiser | None:
     return initialiser
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)  # So that it is traced only once.
+@functools.partial(jax.jit, static_argnums=(1, 2))  # So that it is traced only once.
 def _usual_weights(key: Array, shape: tuple[int, int], dtype: Any) -> Array:
     weights = noise.normal(key, shape, dtype) / math.sqrt(shape[0])
     return jax.lax.optimization_barrier(weights)  # Or XLA compiles the draw anew for each use.

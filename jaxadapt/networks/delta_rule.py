@@ -1,10 +1,11 @@
 """The delta rule and its kin: turn wanted changes of pre-activations into weights."""
 
+import functools
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxadapt.arguments import choice
@@ -14,6 +15,8 @@ from jaxadapt.trees import Tree
 
 Rule = Literal["delta", "normalised", "least_squares"]
 RULES = ("delta", "normalised", "least_squares")
+
+_PANEL = 24  # Rows that are cleared one by one.
 
 
 def fit_weights(
@@ -72,14 +75,32 @@ def solve_damped(gram: Array, ridge: float | Array, right: Array) -> Array:
 
 
 def _eliminate(matrix: Array, right: Array) -> Array:
-    """Gauss-Jordan. Mapped over restarts, LAPACK's calls can hang on a CPU with few cores."""
+    """Gauss-Jordan, a panel of rows at a time, so that most of the work is matrix products.
 
-    def clear(index: Array, table: Array) -> Array:
-        row = table[index] / table[index, index]
-        return (table - table[:, index, None] * row[None]).at[index].set(row)
+    Mapped over restarts, LAPACK's calls can hang on a CPU with few cores.
+    """
+    panels = -(-len(matrix) // _PANEL)
+    size = -(-len(matrix) // panels)
+    padding = jnp.eye(panels * size - len(matrix), dtype=matrix.dtype)
+    square = jax.scipy.linalg.block_diag(matrix, padding)
+    table = jnp.concatenate([square, jnp.pad(right, ((0, len(padding)), (0, 0)))], 1)
+    cut = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
 
-    table = jax.lax.fori_loop(0, len(matrix), clear, jnp.concatenate([matrix, right], 1))
-    return table[:, len(matrix) :]
+    def clear_panel(number: Array, table: Array) -> Array:
+        first = number * size
+
+        def clear(index: Array, rows: Array) -> Array:
+            column = cut(rows, first + index, 1, 1)
+            row = cut(rows, index, 1) / cut(column, index, 1)
+            return jnp.where(jnp.arange(size)[:, None] == index, row, rows - column * row)
+
+        rows = lax.fori_loop(0, size, clear, cut(table, first, size))
+        if panels == 1:
+            return rows
+        table -= cut(table, first, size, 1) @ rows
+        return lax.dynamic_update_slice_in_dim(table, rows, first, 0)
+
+    return lax.fori_loop(0, panels, clear_panel, table)[: len(matrix), len(square) :]
 
 
 def fit_layers(

@@ -23,6 +23,12 @@ class OnHost:
 
     def __call__(self, first: ArrayLike, /, *others: ArrayLike) -> Array:
         """The function's result for one row."""
+        given = [x for x in (first, *others) if not isinstance(x, list | tuple)]
+        if not jax.tree_util.all_leaves(given):
+            raise TypeError(
+                "a function in on_host takes arrays, not a dict or another pytree: pass its leaves "
+                "as separate arguments. To search a pytree with Python code, use ja.ask_tell."
+            )
         first, *rest = arrays = [jnp.asarray(array) for array in (first, *others)]
         result = jax.ShapeDtypeStruct(
             first.shape if self.shape is None else self.shape,

@@ -17,6 +17,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jaxadapt import noise
+from jaxadapt.engines import branches
 from jaxadapt.engines.jaxpr import dataflow, snapshot
 from jaxadapt.engines.jaxpr.snapshot import Code
 from jaxadapt.pieces import probes, trials
@@ -179,7 +180,13 @@ def _width(
         lambda width: trials.share_changed(f, x, here, settings.leads[0], signs * width),
         rounds,
         narrows,
+        not code.callbacks and branches.all_at_once(rounds * _footprint(code, operands)),
     )
+
+
+def _footprint(code: Code, operands: list[Array]) -> int:
+    """About how many numbers one call of the piece holds."""
+    return max(dataflow.widest(code.jaxpr, 0), *(operand.size for operand in operands))
 
 
 # These two are jitted so that a training loop that is not compiles them only once.
@@ -212,7 +219,7 @@ def _blocks(
     key = trials.key_from(x, *here, *errors)
     signs = noise.signs(key, x.shape, working_dtype(x))
     width = _width(code, settings, place, operands, here, signs, spending.resizings)
-    footprint = dataflow.widest(code.jaxpr, 0)
+    footprint = _footprint(code, operands)
     return trials.block_slopes(key, f, x, here, errors, lead, width, spending, footprint)
 
 

@@ -13,6 +13,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -109,17 +110,37 @@ class _Resizing(NamedTuple):
     """At ``width``."""
 
 
-def resize(width: Array, share_at: Callable[[Array], Array], rounds: int, narrows: bool) -> Array:
+def _every_round(
+    width: Array, measure: Callable[[Array], Array], rounds: int
+) -> tuple[_Resizing, Array]:
+    """How each round would begin, if none before it ended the loop, and the share it finds."""
+    first, powers = measure(width), np.exp2(np.arange(rounds)).astype(width.dtype)
+    grows = first < SHARE / 2
+    trials = width * jnp.where(grows, powers, 1 / powers)
+    shares = jnp.append(first, jax.vmap(measure)(trials[1:])) if rounds > 1 else first[None]
+    earlier = np.tri(rounds, k=-1, dtype=bool)
+    best = jnp.where(earlier, jnp.where(grows, shares, -shares)[None], -jnp.inf).argmax(1)
+    left = jnp.arange(rounds, 0, -1, dtype=np.int32)
+    return _Resizing(left, trials, trials[best], shares[best]), shares
+
+
+def resize(
+    width: Array, share_at: Callable[[Array], Array], rounds: int, narrows: bool, at_once: bool
+) -> Array:
     """Bring the share of trials that change the piece towards `SHARE`.
 
     The width doubles while the share is under half of that, as in a network that starts silent; if
     it ``narrows``, it halves while the share is over twice that. Either stops once it has no
     effect, as when most blocks are padding. What excess is left trims the width: many values then
     crowd round a threshold, and the spread comes from a long tail.
+
+    ``at_once`` gives the same width with no loop, by spending all the rounds.
     """
 
-    def attempt(last: _Resizing) -> _Resizing:
-        share = share_at(LADDER[1] * last.trial)
+    def measure(trial: Array) -> Array:
+        return share_at(LADDER[1] * trial)
+
+    def judge(last: _Resizing, share: Array) -> _Resizing:
         too_few, too_many = share < SHARE / 2, (share > 2 * SHARE) & narrows
         first, grew = last.trial == last.width, last.trial > last.width
         helped = first | jnp.where(grew, share > last.share, (share < last.share) & (share > 0))
@@ -131,8 +152,14 @@ def resize(width: Array, share_at: Callable[[Array], Array], rounds: int, narrow
             jnp.where(helped, share, last.share),
         )
 
-    start = _Resizing(jnp.int32(rounds), width, width, jnp.zeros_like(width))
-    end = lax.while_loop(lambda last: last.rounds_left > 0, attempt, start)
+    if at_once and rounds:
+        after = jax.vmap(judge)(*_every_round(width, measure, rounds))
+        end = jax.tree.map(lambda leaf: leaf[(after.rounds_left == 0).argmax()], after)
+    else:
+        start = _Resizing(jnp.int32(rounds), width, width, jnp.zeros_like(width))
+        end = lax.while_loop(
+            lambda last: last.rounds_left > 0, lambda last: judge(last, measure(last.trial)), start
+        )
     return end.width * jnp.clip(jnp.square(SHARE / jnp.maximum(end.share, SHARE)), _MOST_TRIM, 1)
 
 

@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from jaxadapt.engines.choice import Engine
 from jaxadapt.search.restart import Job, Run
+from jaxadapt.trees import Tree
 
 SCAN_LENGTH = 16
 """Steps in a loop of known length. A call costs the host about as much as one of them."""
@@ -50,14 +51,13 @@ def run_steps(step: Step, engine: Engine, start: Array, stop: Array, run: Run) -
     return lax.fori_loop(start, stop, lambda time, run: step(run, time), run)
 
 
+def _moved(tree: Tree, source: int, destination: int) -> Tree:
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, source, destination), tree)
+
+
 def along(function: Callable[[Run], Any], axis: int) -> Callable[[Run], Any]:
     """A function of restarts that lie on ``axis``, for those that lie on the first."""
-
-    def moved(runs: Run) -> Any:
-        results = function(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, axis), runs))
-        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, axis, 0), results)
-
-    return moved
+    return lambda runs: _moved(function(_moved(runs, 0, axis)), axis, 0)
 
 
 def _next_stop(xp: Any, start: Any, stop: Any, periods: Sequence[Any]) -> Any:
@@ -94,12 +94,9 @@ def run_chunk(
     def unfinished(carry: tuple) -> Array:
         return (carry[0] < chunk.length) & carry[2].stop_state.running.any()
 
-    runs = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, engine.axis), runs)
+    runs = _moved(runs, 0, engine.axis)
     empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(observe, runs))
     records = jax.tree.map(lambda x: jnp.zeros((len(chunk.stops), *x.shape), x.dtype), empty)
     first = jnp.int32(0), chunk.start, runs, records
     _, _, runs, records = lax.while_loop(unfinished, segment, first)
-    return (
-        jax.tree.map(lambda leaf: jnp.moveaxis(leaf, engine.axis, 0), runs),
-        jax.tree.map(lambda leaf: jnp.moveaxis(leaf, engine.axis or 1, 0), records),
-    )
+    return _moved(runs, engine.axis, 0), _moved(records, engine.axis or 1, 0)

@@ -47,7 +47,7 @@ class _Feeder:
         shared = jax.tree.unflatten(jax.tree.structure(job), runner.shared)
         task: Any = shared.task
         job = dataclasses.replace(shared, task=dataclasses.replace(task, window=window.rows))
-        runner.shared = jax.device_put(jax.tree.leaves(job), runner.engine.sharding(False))
+        runner.shared = runner.engine.place(jax.tree.leaves(job))
         if shapes(window.rows) != before:
             runner.programs = programs_for(Signature.of(job, self.plan.method), runner.engine)
             runner.programs.prepare()

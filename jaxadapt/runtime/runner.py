@@ -42,7 +42,7 @@ class Runner:
         self.analysis = signature.analysis
         self.programs = programs_for(signature, engine)
         self.programs.prepare()
-        self.shared = jax.device_put(jax.tree.leaves(job), engine.sharding(False))
+        self.shared = engine.place(jax.tree.leaves(job))
         self.may_stop = job.target is not None or job.patience is not None
         self.blocks: list[Block] = []
         self.step = 0

@@ -13,7 +13,7 @@ from jaxadapt.engines.choice import Workload
 from jaxadapt.engines.jaxpr import cache, snapshot
 from jaxadapt.engines.jaxpr.guards import guards_a_loop
 from jaxadapt.engines.jaxpr.interpreter import equations
-from jaxadapt.engines.jaxpr.primitives import LAPACK, LOOPS
+from jaxadapt.engines.jaxpr.primitives import LAPACK, LOOPS, PRODUCTS
 from jaxadapt.search.restart import End, Job, Run
 from jaxadapt.trees import Tree, is_traced, shapes, size_in_bytes
 
@@ -106,6 +106,7 @@ def analyse(job: Job, method: Method) -> Analysis:
         calls_python=any(map(snapshot.callbacks, code)),
         calls_lapack=any(found & LAPACK for found in names),
         guards_a_loop=any(map(guards_a_loop, code)),
+        multiplies_matrices=bool(names[1] & PRODUCTS),
     )
     # The start makes every review that the steps will.
     repeated = names[1] | names[0] if job.reviews(method) else names[1]

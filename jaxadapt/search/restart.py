@@ -13,9 +13,8 @@ from jax import Array
 from jaxadapt import core, noise
 from jaxadapt.core import BlackBox, Info, Method, Problem, Scored, Stream, best_of, comparable
 from jaxadapt.engines import branches
-from jaxadapt.engines.blend import blend
 from jaxadapt.engines.jaxpr.snapshot import Snapshot
-from jaxadapt.search import stopping, walls
+from jaxadapt.search import stopped, stopping, walls
 from jaxadapt.search.status import Status
 from jaxadapt.search.stopping import Count, StopState
 from jaxadapt.tasks.base import ScoredTask
@@ -164,8 +163,9 @@ class Job:
     def step(self, run: Run, time: Array) -> tuple[Run, Info]:
         """One step of the method, unless the restart has stopped."""
         key = core.step_key(self._restart_key(run.seed), time)
-        state, info = run.method.step(key, run.state, self._problem(run.seed, run.context, time))
+        problem = self._problem(run.seed, run.context, time)
         stop_state, spent = run.stop_state, run.spent
+        state, info = stopped.step(key, run.method, run.state, problem, stop_state.running)
         if spent is not None:
             spent = spent.plus(jnp.asarray(info.evaluations))
             if self.max_evaluations is not None:
@@ -179,7 +179,7 @@ class Job:
             responded=stop_state.responded | counted & info.responded,
         ).stop(jnp.asarray(info.diverged), Status.DIVERGED)
         run = run._replace(
-            state=blend(stop_state.running, state, run.state),
+            state=stopped.hold(run.method, state, run.state, stop_state.running),
             stop_state=stop_state,
             spent=optax.tree.where(counted, spent, run.spent),
         )

@@ -179,7 +179,9 @@ def _plans(
         options.update(restarts=len(tiled), checkpoint=place)
         checked = check_options(**options)
         method = _stack([entry.method for entry in group], len(seeds))
-        plans.append(driver.plan(key, built(method.standardises), method, checked, seeds=tiled))
+        problem = built(method.standardises)
+        with naming(group[0].label, "method"):
+            plans.append(driver.plan(key, problem, method, checked, seeds=tiled))
         if place is not None and place.place:  # The first is recalled as it starts to run.
             eager.recall(plans[-1])
     return plans

@@ -182,10 +182,10 @@ storage.register(Suite, "Suite")
 
 
 @contextlib.contextmanager
-def naming(task: str) -> Iterator[None]:
-    """Add to an error the task that it concerns."""
+def naming(name: str, kind: str = "task") -> Iterator[None]:
+    """Add to an error the task or the method that it concerns."""
     try:
         yield
     except Exception as error:
-        error.add_note(f"This concerns the task {task!r}.")
+        error.add_note(f"This concerns the {kind} {name!r}.")
         raise

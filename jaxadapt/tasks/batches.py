@@ -101,16 +101,21 @@ class Window:
         x, y, lengths, counted = stretched(batch, self._ticks) if self._net.sequential else batch
         if self._net.sequential:
             y, counted = Ticks(y, counted), counted.any(1)
-        rows = Rows(Pattern(x, length=lengths), y, counted * (self.size / counted.sum()))
+        weights = counted * (self.size / np.count_nonzero(counted))
+        rows = Rows(Pattern(x, length=lengths), y, weights)
         for slots, leaf in zip(*map(jax.tree.leaves, (self.rows, rows)), strict=True):
-            slots[slot, : len(x)], slots[slot, len(x) :] = leaf, leaf[:1]
-        self.rows.weights[slot, len(x) :] = 0  # type: ignore[index]
+            slots[slot, : len(x)] = leaf
+            if len(x) < self.size:
+                slots[slot, len(x) :] = 0 if slots is self.rows.weights else leaf[:1]
 
 
 def _pieces(batches: Iterator[Samples], size: int) -> Iterator[Samples]:
     """The batches, with any that has more than ``size`` rows cut into equal pieces."""
     for batch in batches:
         count = -(-len(batch.x) // size)
+        if count == 1:
+            yield batch
+            continue
         for number in range(count):
             piece = Samples(*(None if part is None else part[number::count] for part in batch))
             if piece.counted.any():

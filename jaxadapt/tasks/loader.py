@@ -20,6 +20,7 @@ from jaxadapt.trees import Tree, is_traced
 
 # The sample ends with the batch that reaches any of these.
 _SAMPLE_ROWS, _SAMPLE_BYTES, _SAMPLE_BATCHES = 8192, 2**25, 1024
+_SMALL_BYTES, _GROUP = 2**17, 32  # Checking such a batch alone takes longer than copying it.
 
 _USAGE = (
     "pass x and y as two arguments, or with no y, an iterable of (x, y) batches, such as a list or "
@@ -86,13 +87,35 @@ class Loader:
                 yield batch
 
     def _checked(self, items: Iterable[tuple[int, Any]]) -> Iterator[Samples]:
-        for number, item in items:
-            with _in_batch(number):
-                given = samples.read(self.net, *_pair(item))
-                if given.counted is not None and not given.counted.any():
-                    continue
-                batch = self._check(jax.tree.map(np.asarray, given))
-            yield batch
+        for group in _groups(items):
+            (number, item), *others = group
+            if (first := self._read(number, item)) is not None:
+                yield first
+            # A single pattern may pass for a batch, but would not once it is joined to others.
+            has_rows = others and first and len(first.x) == len(item[0])
+            joined = self._read_together(others) if has_rows else []
+            yield from joined or filter(None, itertools.starmap(self._read, others))
+
+    def _read(self, number: int, item: Any) -> Samples | None:
+        """``None`` if every target is masked."""
+        with _in_batch(number):
+            given = samples.read(self.net, *_pair(item))
+            if given.counted is not None and not given.counted.any():
+                return None
+            return self._check(jax.tree.map(np.asarray, given))
+
+    def _read_together(self, group: list[tuple[int, Any]]) -> list[Samples]:
+        """Batches of one shape, by one check. If it fails, each must be read alone to find why."""
+        x, y = (np.concatenate([item[side] for _, item in group]) for side in (0, 1))
+        try:
+            whole = self._check(samples.read(self.net, x, y))
+        except (TypeError, ValueError):
+            return []
+        parts = (
+            [None] * len(group) if part is None else part.reshape(len(group), -1, *part.shape[1:])
+            for part in whole
+        )
+        return list(map(Samples, *parts))
 
     def _check(self, given: Samples) -> Samples:
         if self._shaped is None:
@@ -180,11 +203,39 @@ def _until_full(batches: Iterator[Samples]) -> list[Samples]:
     """Copies of the first batches, since a loader may write each one over the last."""
     kept, rows, size = [], 0, 0
     for batch in batches:
-        kept.append(jax.tree.map(np.array, batch))
+        kept.append(Samples(*(part if part is None else part.copy() for part in batch)))
         rows, size = rows + len(batch.x), size + batch.x.nbytes + batch.y.nbytes
         if rows >= _SAMPLE_ROWS or size >= _SAMPLE_BYTES or len(kept) >= _SAMPLE_BATCHES:
             break
     return kept
+
+
+def _form(item: Any) -> tuple | None:
+    """The shapes and dtypes of a small batch of plain arrays; ``None`` for any other."""
+    if not isinstance(item, tuple | list) or [type(part) for part in item] != [np.ndarray] * 2:
+        return None
+    x, y = item
+    is_small = x.ndim and y.ndim and x.nbytes + y.nbytes <= _SMALL_BYTES
+    return (x.shape, x.dtype, y.shape, y.dtype) if is_small else None
+
+
+def _groups(items: Iterable[tuple[int, Any]]) -> Iterator[list[tuple[int, Any]]]:
+    """Numbered batches, with copies of small ones of one form in groups, and any other alone."""
+    for form, alike in itertools.groupby(items, lambda numbered: _form(numbered[1])):
+        if form is None:
+            yield from ([one] for one in alike)
+            continue
+        copies = ((number, (x.copy(), y.copy())) for number, (x, y) in alike)
+        while True:
+            group: list = []
+            try:
+                group.extend(itertools.islice(copies, _GROUP))
+            except Exception:  # The batches before a failure are still learnt from.
+                yield from filter(None, [group])
+                raise
+            if not group:
+                break
+            yield group
 
 
 def _pair(item: Any) -> tuple[Any, Any]:

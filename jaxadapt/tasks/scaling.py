@@ -23,7 +23,7 @@ _SAMPLE = 64
 _NARROWEST, _WIDEST = 0.2, 4.0  # The deviations with which a column learns as a standard one does.
 _SELDOM, _LEAST_EXTENT = 10.0, 0.02
 _MOST_ON_HOST = 2**22  # Numbers. For fewer, NumPy is done long before XLA has compiled.
-_BLOCK = 2**16  # Numbers that stay in the cache between their two sums.
+_BLOCK = 2**18  # Numbers that stay in the cache between their two sums.
 
 
 class Columns(NamedTuple):

@@ -1,5 +1,6 @@
 """Which leaves of the start of `minimize` or `ask_tell` are searched."""
 
+import math
 from typing import Any
 
 import jax
@@ -37,6 +38,11 @@ def searched_part(start: Tree, bounds: tuple[Tree, Tree] | None) -> Partition:
             raise ValueError(
                 f"start{keystr(path)} is {what}, which cannot be searched: {_CURES[what]}"
             )
+        if not inside and isinstance(leaf, int) and any(map(_is_fraction, ends)):
+            raise ValueError(
+                f"start{keystr(path)} is an integer, but a bound of it is not; write {leaf}.0 to "
+                "search a real number, or give it whole bounds"
+            )
     return Partition.of(start, wanted, integers=True)
 
 
@@ -44,6 +50,10 @@ def _is_module(node: Any) -> bool:
     """Whether this is a model or a part of one, and not a plain container."""
     libraries = {kind.__module__.partition(".")[0] for kind in type(node).__mro__}
     return callable(node) or not libraries.isdisjoint(_MODULE_LIBRARIES)
+
+
+def _is_fraction(end: Any) -> bool:
+    return isinstance(end, float) and math.isfinite(end) and not end.is_integer()
 
 
 def _is_bound(end: Any) -> bool:

@@ -39,10 +39,10 @@ def batch_rows(key: Array, time: Array, count: int, size: int) -> Array:
     epoch sees no row twice, and data sorted by class give balanced batches. Each epoch shifts the
     cuts, and the place at which each run is entered, at random.
     """
-    length = count // size
-    draws = (noise.bits(noise.derive(key, time // length), (size + 1,)) >> 1).astype(jnp.int32)
+    length, time = count // size, time.astype(np.uint32)  # Signed remainders take more code.
+    draws = noise.bits(noise.derive(key, time // length), (size + 1,)) >> 1
     within = (draws[1:] % length + time % length) % length
-    return (draws[0] % count + length * jnp.arange(size, dtype=jnp.int32) + within) % count
+    return (draws[0] % count + length * jnp.arange(size, dtype=np.uint32) + within) % count
 
 
 def take(rows: Rows, chosen: Array | np.ndarray) -> Rows:

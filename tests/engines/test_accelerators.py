@@ -1,15 +1,18 @@
 """What can be checked of GPUs and TPUs on a CPU."""
 
+import functools
 import re
 from types import SimpleNamespace
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxadapt as ja
-from jaxadapt.engines import choice, fused
+from jaxadapt.engines import branches, choice, fused
+from jaxadapt.pieces import trials
 from jaxadapt.runtime import launches
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -116,3 +119,31 @@ def test_launches_are_counted_through_loops():
         return launches.count(loop.lower(np.eye(64, dtype=np.float32)).compile())
 
     assert 2 * 7 <= count(4) - count(3) == count(3) - count(2) <= 6 * 7
+
+
+@pytest.mark.parametrize("narrows", [False, True])
+@pytest.mark.parametrize("rounds", [1, 6])
+def test_all_rounds_at_once_find_the_width_that_the_loop_finds(rounds, narrows):
+    tables = np.random.default_rng(0).choice(
+        np.float32([0, 0.05, 0.1, 0.3, 0.7, 0.8, 1]), (3000, 13)
+    )
+
+    def width(at_once, table):
+        def share_at(step):
+            return table[6 + jnp.round(jnp.log2(step / trials.LADDER[1])).astype(int)]
+
+        return trials.resize(jnp.float32(1), share_at, rounds, narrows, at_once)
+
+    looped, at_once = (jax.vmap(functools.partial(width, flag))(tables) for flag in (False, True))
+    assert len(np.unique(looped)) > rounds
+    np.testing.assert_array_equal(at_once, looped)
+
+
+def test_all_trials_at_once_make_the_classic_steps_that_the_loop_makes(monkeypatch):
+    def run():
+        task = ja.supervised(LAYERED, X, Y)
+        return ja.scan(KEY, task, ja.classic.neuron_search(trials=3, forecast=True), 4)
+
+    looped = run()
+    monkeypatch.setattr(branches, "all_at_once", lambda numbers: True)
+    chex.assert_trees_all_close(run(), looped, atol=1e-5)

@@ -67,6 +67,8 @@ def noisy():
     ("task", "method"),
     [
         (batches, ja.neuron_search()),
+        (batches, ja.classic.neuron_search()),
+        (lambda: ja.supervised(ja.mlp([4, 8, 8, 1], ja.sign), X, Y, batch_size=8), ja.hybrid()),
         (noisy, ja.weight_search()),
         (lambda: ja.supervised(NET, X[:16], Y[:16]), ja.weight_search()),
     ],

@@ -8,6 +8,7 @@ from guards import undifferentiable
 import jaxadapt as ja
 from examples import digits, fashion_data
 from jaxadapt.engines import memory
+from jaxadapt.methods.neurons import delta
 from jaxadapt.runtime import driver
 from jaxadapt.runtime.options import check_options
 
@@ -165,3 +166,13 @@ def test_missing_fashion_mnist_says_how_to_get_it(tmp_path):
 def test_bad_settings_are_named(settings):
     with pytest.raises((TypeError, ValueError), match=next(iter(settings))):
         ja.neuron_search(**settings)
+
+
+@pytest.mark.parametrize("rank", [0, 3, 8])
+def test_the_directions_of_whitening_span_the_columns_at_any_rank(rank):
+    draw = np.random.default_rng(rank).normal
+    columns = (draw(size=(40, rank)) @ draw(size=(rank, 8))).astype(np.float32)
+    basis = np.asarray(delta._orthonormal(jnp.asarray(columns)))
+    gram = basis.T @ basis
+    np.testing.assert_allclose(gram, np.diag(np.diag(gram).round()), atol=1e-5)
+    np.testing.assert_allclose(basis @ (basis.T @ columns), columns, atol=1e-4)

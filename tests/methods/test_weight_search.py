@@ -96,7 +96,7 @@ def test_rounded_coordinates_move_beside_real_ones():
 
 @pytest.mark.parametrize("noisy", [False, True])
 def test_integers_with_bounds_are_searched_as_integers(noisy):
-    start = {"layers": 2, "sizes": np.array([900, 5], np.int16), "rate": 0.9}
+    start = {"layers": np.int32(2), "sizes": np.array([900, 5], np.int16), "rate": 0.9}
     bounds = {"layers": 1, "sizes": 0, "rate": 0}, {"layers": 7.5, "sizes": 1000, "rate": 1}
 
     def objective(p, *_):

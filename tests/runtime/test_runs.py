@@ -144,3 +144,36 @@ def test_the_bar_shows_when_asked_or_when_someone_waits(
     out, err = capsys.readouterr()
     assert not out
     assert ("300/300" in err and "loss=" in err) if shown else not err
+
+
+class Overshooting(ja.BlackBox):
+    """Its memory, from which both its trials and its answer come, grows tenfold at each step."""
+
+    def init(self, point, problem):
+        state = super().init(point, problem)
+        return state._replace(memory=(state.point, state.point))
+
+    def ask(self, key, state, problem):
+        return ja.Trial(state.memory[0])
+
+    def tell(self, state, trial, loss, problem):
+        return state._replace(memory=(10 * trial.point, trial.point))
+
+    def answer(self, state):
+        return state.memory[1]
+
+
+def test_a_restart_that_has_stopped_keeps_its_answer_and_sends_the_objective_nothing_wild():
+    seen = []
+
+    def negated(rows):
+        seen.append(rows.max())
+        return -rows
+
+    run = ja.minimize(
+        jax.random.key(0), ja.on_host(negated), lambda key: jax.random.bernoulli(key).astype("f4"),
+        steps=60, restarts=8, target=-500, method=Overshooting(), metrics={"w": lambda w: w},
+    )  # fmt: skip
+    stopped = np.asarray(run.status) == ja.Status.TARGET
+    assert 0 < stopped.sum() < 8 and max(seen) == 1000
+    np.testing.assert_array_equal(run.history["w"][stopped, -1], 1000)

@@ -383,3 +383,9 @@ def test_the_wrapper_takes_evosaxs_own_steps(lenient):
 def test_a_newline_in_a_name_stays_in_its_row():
     lines = repr(runs.study(methods={"two\nlines": runs.METHODS["adaptive"]})).splitlines()
     assert len(lines) == 3 and lines[2].startswith("two\\nlines")
+
+
+def test_an_error_names_the_method_that_does_not_suit_the_task():
+    methods = {"weights": ja.weight_search(), "neurons": ja.neuron_search()}
+    with pytest.raises(TypeError, match="concerns the method 'neurons'"):
+        ja.study(jax.random.key(0), ja.objective(jnp.square, 1.0), methods, seeds=2, steps=1)

@@ -101,8 +101,8 @@ def inputs_read(program: Any) -> list[bool]:
 
 
 def widest(program: Any, first: int) -> int:
-    """The size of the largest value that depends on the program's inputs from ``first`` on."""
-    sizes = [kind.size for kind in program.in_avals[first:]]
+    """The size of the largest value computed from the program's inputs from ``first`` on."""
+    sizes = [1]
 
     def rule(equation: JaxprEqn, dependent: list[bool]) -> list[bool]:
         sizes.extend(kind.size for kind in types(equation.outvars) if any(dependent))

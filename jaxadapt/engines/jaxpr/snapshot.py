@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import hashlib
 import re
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,6 +24,7 @@ from jaxadapt.trees import Tree, canonical, is_floating, plain, pytree, shapes, 
 _ADDRESS = re.compile(r"\b0x[0-9a-fA-F]+")
 _SAMPLE = 1024
 _REPEATED: set[str] = set()
+_DESCRIBED: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 UNTRACEABLE = (
     jax.errors.ConcretizationTypeError,
@@ -130,10 +132,19 @@ def describe(program: Any, *, constants: bool = True) -> str:
         for key, value in equation.params.items():
             if key == "name" and equation.primitive.name in CALLS:  # It changes no result.
                 continue
-            text += [describe(inner) for inner in inner_programs(value)] or [value]
+            text += [_describe_inner(inner) for inner in inner_programs(value)] or [value]
         numbers.update({var: len(numbers) + n for n, var in enumerate(equation.outvars)})
     text.append([name(atom) for atom in jaxpr.outvars])
     return digest(text, *arrays)
+
+
+def _describe_inner(program: Any) -> str:
+    """JAX gives each call of a jitted function the same jaxpr, so its digest is kept."""
+    if getattr(program, "consts", ()):  # A NumPy array may have been written to since.
+        return describe(program)
+    if program not in _DESCRIBED:
+        _DESCRIBED[program] = describe(program)
+    return _DESCRIBED[program]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,6 +160,11 @@ class Code:
         """Take the digest of a jaxpr."""
         return cls(program, describe(program, constants=False), callbacks(program))
 
+    @functools.cached_property
+    def jitted(self) -> Callable[..., list]:
+        """A jaxpr without constants as a function, which is one equation in its caller's trace."""
+        return jax.jit(functools.partial(jax.core.eval_jaxpr, self.jaxpr, []))
+
 
 @pytree
 class Snapshot:
@@ -162,7 +178,7 @@ class Snapshot:
     def __call__(self, *args: Tree) -> Tree:
         """Evaluate the function on arguments shaped like the examples."""
         leaves = jax.tree.leaves(args)
-        results = jax.core.eval_jaxpr(self.code.jaxpr, [], *self.constants, *self.bound, *leaves)
+        results = self.code.jitted(*self.constants, *self.bound, *leaves)
         return self.result.unflatten(results)
 
 

@@ -22,6 +22,7 @@ from jax import Array, lax
 
 from jaxadapt import noise, smoothing
 from jaxadapt.core import Info, Method, Problem, comparable
+from jaxadapt.engines import branches
 from jaxadapt.methods.descent import largest
 from jaxadapt.methods.forecast import Forecaster
 from jaxadapt.methods.settings import Setting, value_at
@@ -156,10 +157,18 @@ class ThreeStages(Method):
         else:
             solved = loss <= jnp.asarray(self.tolerance, loss.dtype)
         start = Visit(jnp.int32(0), jnp.bool(False), solved, none)
-        visit = lax.while_loop(
-            lambda visit: ~(solved | visit.found) & (visit.trials < self.trials), attempt, start
-        )
-        return loss, inputs, visit
+
+        def goes_on(visit: Visit) -> Array:
+            return ~(solved | visit.found) & (visit.trials < self.trials)
+
+        numbers = self.trials * batch.rows.size * model.width
+        if model.calls_python or not branches.all_at_once(numbers):
+            return loss, inputs, lax.while_loop(goes_on, attempt, start)
+        counts = jnp.arange(self.trials, dtype=jnp.int32)
+        made = jax.vmap(lambda count: attempt(start._replace(trials=count)))(counts)
+        visits = jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), start, made)
+        visits = visits._replace(responded=jnp.cumsum(visits.responded) > 0)
+        return loss, inputs, jax.tree.map(lambda leaf: leaf[goes_on(visits).argmin()], visits)
 
     def _fit(self, inputs: Array, offsets: Array, time: Array) -> Layer:
         """Stage 3. The plain rule is stable only for psi < 2 / |alpha|^2."""

@@ -146,6 +146,7 @@ def one_at_a_time(
     shape = jax.tree.leaves(trace.pre_activations)[site].shape[1:]
     neurons = math.prod(shape)
     offsets = step_size * jnp.eye(neurons, dtype=step_size.dtype).reshape(neurons, *shape)
+    offsets = jnp.concatenate([offsets, -offsets])  # So that one loss is compiled, and not two.
 
     def trial(offset: Array, row: Rows, trace: Trace, reach: Array | None) -> Array:
         def loss(offset: Array) -> Array:
@@ -159,7 +160,8 @@ def one_at_a_time(
         # Such a site is narrow, so the patterns are the better axis to vectorise: put them inside.
         columns = lax.optimization_barrier(jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), chunk))
         losses = jax.vmap(lambda offset: jax.vmap(trial, (None, -1, -1, -1))(offset, *columns))
-        return lax.optimization_barrier(losses(offsets) - losses(-offsets)).T
+        up, down = jnp.split(lax.optimization_barrier(losses(offsets)), 2)
+        return (up - down).T
 
     width = net.trial_width(site) or model.width
     found = in_chunks(differences, (batch.rows, trace, reaches), 2 * neurons * width)
