@@ -10,8 +10,8 @@ import pytest
 
 import jaxadapt as ja
 from jaxadapt import Status
-from jaxadapt.engines import choice
-from jaxadapt.runtime import programs
+from jaxadapt.engines import blocks, choice
+from jaxadapt.runtime import eager, programs
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -111,3 +111,20 @@ def test_an_accelerators_queue_of_scans_changes_nothing(options, monkeypatch):
     assert "length=16" in str(traced.jaxpr)
     for found in run(KEY), traced.lower().compile()(KEY):
         chex.assert_trees_all_close(found, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("steps", [0, 170])
+def test_an_outcome_that_stays_on_the_accelerator_is_the_same(steps, monkeypatch):
+    def run():
+        options = OPTIONS["exact"] | {"engine": "vmap", "metrics": {"b": lambda p: p[0]["b"]}}
+        return ja.fit(KEY, NET, X, Y, steps=steps, restarts=4, progress=True, **options)
+
+    monkeypatch.setattr(choice, "cores", lambda: 1)
+    monkeypatch.setattr(choice.Engine, "waits_for_host", True)
+    monkeypatch.setattr(programs, "compile_programs", functools.cache(programs.Queued))
+    expected = run()
+    monkeypatch.setattr(eager, "_MOST_THROUGH_HOST", 0)
+    monkeypatch.delattr(blocks, "gather")
+    found = run()
+    chex.assert_trees_all_equal(found, expected, strict=True)
+    assert found.loss.sharding == expected.loss.sharding

@@ -28,7 +28,7 @@ _CGROUP_LIMITS = (
     Path("/sys/fs/cgroup/memory.max"),
     Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
 )
-_MOST_IN_A_BLOCK = {"cpu": 256, "accelerator": 2**18}
+_MOST_IN_A_BLOCK = {"cpu": 256, "accelerator": 2**22}
 
 
 class Workload(NamedTuple):

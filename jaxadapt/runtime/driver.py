@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -22,7 +21,7 @@ from jaxadapt.runtime.plan import Plan
 from jaxadapt.runtime.runner import Feed
 from jaxadapt.runtime.signatures import Analysis, Signature
 from jaxadapt.search import history
-from jaxadapt.search.restart import End, Job
+from jaxadapt.search.restart import Job
 from jaxadapt.search.result import Result
 from jaxadapt.search.stopping import Count
 from jaxadapt.tasks.base import ScoredTask
@@ -84,16 +83,17 @@ def run(plan: Plan, feed: Feed | None = None) -> Result:
     """Run every restart."""
     pure, times = plan.is_traced, plan.times
     end, records = traced.run(plan) if pure else eager.run(plan, feed)
-    xp: Any = jnp if pure else np
+    steps: Any = end.steps
     if not pure:
-        times = times[times < end.steps.max()]
+        steps, end = np.asarray(steps), end._replace(spent=jax.device_get(end.spent))
+        times = times[times < steps.max()]
     result = Result(
         plan.job.task.leaves(end.parts),
         end.loss,
         end.status,
         end.steps,
         None,
-        history.assemble(times, records, end.record, end.steps, xp),
+        history.assemble(times, records, end.record, end.steps),
         end.ranking,
         plan.method.name,
         plan.signature.analysis.first_cost,
@@ -102,13 +102,15 @@ def run(plan: Plan, feed: Feed | None = None) -> Result:
     return dataclasses.replace(
         result,
         params=plan.partition.merge(*result.params),
-        evaluations=_evaluations(end, plan.signature.analysis, plan.horizon, pure),
+        evaluations=_evaluations(steps, end.spent, plan.signature.analysis, plan.horizon, pure),
     )
 
 
 def _placed(result: Result) -> Result:
     """On the default device, unless it would crowd that: many devices may have made it."""
     device = choice.local_devices()[0]
+    if isinstance(result.loss, Array):  # It is there already, but on our mesh.
+        return jax.device_put(result, device)
     fits = device.platform == "cpu" or size_in_bytes(result) < choice.memory(device) / 4
     return jax.device_put(result) if fits else result
 
@@ -126,18 +128,18 @@ def _horizon(analysis: Analysis, options: Options, each: float, once: int) -> in
     return min(options.steps, (options.max_evaluations - first) // step)
 
 
-def _evaluations(end: End, analysis: Analysis, horizon: int, pure: bool) -> Any:
+def _evaluations(
+    steps: Any, spent: Count | None, analysis: Analysis, horizon: int, pure: bool
+) -> Any:
     dtype: Any = np.dtype(np.int64)
     if pure and not jax.enable_x64.value:  # Round rather than overflow.
         small = (
             analysis.step_cost and analysis.first_cost + (horizon + 1) * analysis.step_cost < 2**31
         )
         dtype = np.dtype(np.int32 if small else np.float32)
-    if end.spent is not None:
-        return end.spent.total(dtype)
-    return end.steps.astype(dtype) * dtype.type(analysis.step_cost) + dtype.type(
-        analysis.first_cost
-    )
+    if spent is not None:
+        return spent.total(dtype)
+    return steps.astype(dtype) * dtype.type(analysis.step_cost) + dtype.type(analysis.first_cost)
 
 
 def _check_memory(analysis: Analysis, restarts: int, records: int) -> None:

@@ -17,9 +17,12 @@ from jaxadapt.runtime.plan import Plan
 from jaxadapt.runtime.progress import Progress
 from jaxadapt.runtime.runner import Feed, Runner
 from jaxadapt.search.restart import End
+from jaxadapt.trees import size_in_bytes
 
 _LOG = logging.getLogger("jaxadapt")
 _WAVE = 2**13
+_MOST_THROUGH_HOST = 2**22  # Bytes. For fewer, NumPy joins the records before XLA has compiled.
+_MOST_RESIDENT_RECORDS = 128
 
 
 def engine_for(plan: Plan, saved: Saved | None = None) -> Engine:
@@ -74,7 +77,7 @@ def _run(plan: Plan, feed: Feed | None) -> tuple[End, dict]:
 
     def run_wave(number: int) -> tuple[np.ndarray, tuple[End, dict]]:
         chosen = mine[waves[number]]
-        runner = Runner(job, signature, engine, len(chosen), times)
+        runner = Runner(job, signature, engine, len(chosen), times, _is_resident(plan, engine))
         if checkpoint is not None and saved is not None:
             runner.resume(saved, checkpoint)
         else:
@@ -97,6 +100,19 @@ def _run(plan: Plan, feed: Feed | None) -> tuple[End, dict]:
         outcome = next(ends)[1] if len(waves) == 1 else blocks.gather(ends, len(mine))
     refuse_faults()
     return hosts.pool(outcome, len(seeds))
+
+
+def _is_resident(plan: Plan, engine: Engine) -> bool:
+    """Whether the outcome is large, and made in one piece on the accelerator where it belongs."""
+    end, count, records = plan.signature.analysis.end, len(plan.seeds), len(plan.times)
+    return (
+        engine.waits_for_host
+        and jax.process_count() == len(choice.local_devices()) == 1
+        and plan.options.checkpoint is None
+        and count == engine.width
+        and records <= _MOST_RESIDENT_RECORDS
+        and count * (size_in_bytes(end) + records * size_in_bytes(end.record)) > _MOST_THROUGH_HOST
+    )
 
 
 def recall(plan: Plan) -> tuple[dict[str, str], Saved | None]:

@@ -18,11 +18,11 @@ from jaxadapt.search.restart import Job, Run
 from jaxadapt.search.status import RUNNING
 from jaxadapt.trees import Tree, size_in_bytes
 
-_MOST_SLOTS, _SLOTS_BYTES = 32, 2**20  # Each call fills all its slots, so they must stay small.
+_MOST_SLOTS = 32
 _MOST_CACHED_BYTES = 2**24  # Of the arrays that users' code closes over, which a program keeps.
 
-Advanced = tuple[list, dict[str, np.ndarray], Array]
-"""A block's state, its records shaped (times, restarts, ...), and which restarts are running."""
+Advanced = tuple[list, dict[str, Any], Array]
+"""A block's state, its records indexed by time and then restart, and which restarts are running."""
 
 
 class Programs(abc.ABC):
@@ -31,9 +31,12 @@ class Programs(abc.ABC):
     A subclass says how a block advances. Each program begins to compile when it is first named.
     """
 
+    records_bytes: int
+    """The most that the records of one chunk may take."""
+
     def __init__(self, signature: Signature, engine: Engine) -> None:
         self.signature, self._engine, self._analysis = signature, engine, signature.analysis
-        room = _SLOTS_BYTES // (engine.width * size_in_bytes(self._analysis.end.record))
+        room = self.records_bytes // (engine.width * size_in_bytes(self._analysis.end.record))
         self.slots = max(1, min(room, _MOST_SLOTS))
 
     def prepare(self) -> list[Compiling]:
@@ -55,7 +58,7 @@ class Programs(abc.ABC):
 
         def start(job: Job, _: None, block: tuple) -> tuple[list, Array]:
             runs, faults = self._engine.map(functools.partial(self._analysis.start, job))(*block)
-            return jax.tree.leaves(runs), faults
+            return jax.tree.leaves(runs), faults.any(0, keepdims=True)
 
         return self._compile(start, block=(TIME, self.signature.method))
 
@@ -99,6 +102,8 @@ class Programs(abc.ABC):
 class Looped(Programs):
     """For a CPU: a chunk is one call."""
 
+    records_bytes = 2**20  # Each call fills all its slots.
+
     @functools.cached_property
     def steps(self) -> Compiling:
         """A whole chunk."""
@@ -123,6 +128,8 @@ class Looped(Programs):
 
 class Queued(Programs):
     """For an accelerator: a chunk is a queue of calls, and the host waits only at its end."""
+
+    records_bytes = 2**28
 
     def prepare(self) -> list[Compiling]:
         """And those between the scans."""
@@ -176,7 +183,7 @@ class Queued(Programs):
         return scans + [(self.single, first) for first in range(rest, stop)]
 
     def advance(self, job: Job, shared: list, chunk: Chunk, state: list) -> Advanced:
-        """Only the records that are due are computed, and only they leave the device."""
+        """Only the records that are due are computed. They are left on the device."""
         periods = [int(review.period) for review in job.reviews(self.signature.method)]
         start, records = int(chunk.start), []
         for slot, end in enumerate(map(int, chunk.stops)):
@@ -189,10 +196,9 @@ class Queued(Programs):
             start = end
             records += [self.observe(shared, state)] if slot < chunk.recorded else []
         status = jax.tree.unflatten(jax.tree.structure(self._analysis.run), state).stop_state.status
-        status, records = jax.device_get((status, records))
         names = sorted(self._analysis.end.record) if records else []
-        taken = dict(zip(names, map(np.stack, zip(*records, strict=True)), strict=True))
-        return state, taken, status == RUNNING
+        taken = dict(zip(names, zip(*records, strict=True), strict=True))
+        return state, taken, np.asarray(status) == RUNNING
 
 
 def programs_for(signature: Signature, engine: Engine) -> Programs:

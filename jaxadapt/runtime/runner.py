@@ -33,11 +33,21 @@ Feed = Callable[["Runner"], int]
 
 
 class Runner:
-    """This process's restarts, in blocks, at one step."""
+    """This process's restarts, in blocks, at one step.
+
+    If ``resident``, they are one whole block, whose records and ends stay on its device.
+    """
 
     def __init__(
-        self, job: Job, signature: Signature, engine: Engine, count: int, times: np.ndarray
+        self,
+        job: Job,
+        signature: Signature,
+        engine: Engine,
+        count: int,
+        times: np.ndarray,
+        resident: bool = False,
     ) -> None:
+        self.resident = resident
         self.job, self.engine, self.count, self.times = job, engine, count, times
         self.analysis = signature.analysis
         self.programs = programs_for(signature, engine)
@@ -48,8 +58,8 @@ class Runner:
         self.step = 0
         self.recorded = 0
         # Time comes first, so that records never reached take no memory. Padding gets the last row.
-        self.records = {
-            name: np.zeros((len(times), count + 1, *like.shape), like.dtype)
+        self.records: dict[str, Any] = {
+            name: [] if resident else np.zeros((len(times), count + 1, *like.shape), like.dtype)
             for name, like in self.analysis.end.record.items()
         }
 
@@ -136,12 +146,16 @@ class Runner:
         due = due[due <= stop]
         stops = due if len(due) == self.programs.slots else np.append(due, np.int32(stop))
         chunk = Chunk(self.step, len(stops), len(due), stops)
+        now = slice(self.recorded, self.recorded + len(due))
 
         def run_block(index: int) -> None:
             block = self.blocks[index]
             state, taken, running = self.programs.advance(self.job, self.shared, chunk, block.state)
             for name, values in taken.items():
-                self.records[name][self.recorded : self.recorded + len(due), block.rows] = values
+                if self.resident:
+                    self.records[name] += values
+                else:
+                    self.records[name][now, block.rows] = jax.device_get(values)
             self.blocks[index] = Block(block.rows, state, np.asarray(running) & (block.rows >= 0))
 
         blocks.in_threads(self.engine, run_block, busy)
@@ -150,9 +164,10 @@ class Runner:
     def lowest_loss(self) -> float:
         """The lowest loss in the latest record of a restart that is still running."""
         rows = np.concatenate([block.rows[block.running] for block in self.blocks])
-        return float(np.fmin.reduce(self.records["loss"][self.recorded - 1, rows], initial=np.inf))
+        latest = np.asarray(self.records["loss"][self.recorded - 1])
+        return float(np.fmin.reduce(latest[rows], initial=np.inf))
 
-    def finish(self) -> tuple[End, dict[str, np.ndarray]]:
+    def finish(self) -> tuple[End, dict[str, Any]]:
         """Every restart's end and records. Its state is let go on the way."""
 
         def finish(index: int) -> tuple[np.ndarray, list]:
@@ -165,6 +180,8 @@ class Runner:
                 some = range(len(self.blocks))[first : first + _FINISHED_AT_ONCE]
                 yield from blocks.in_threads(self.engine, finish, some)
 
-        leaves = blocks.gather(ends(), self.count)
+        structure = jax.tree.structure(self.analysis.end)
+        if self.resident:
+            return jax.tree.unflatten(structure, finish(0)[1]), self.records
         records = {name: array[:, :-1].swapaxes(0, 1) for name, array in self.records.items()}
-        return jax.tree.unflatten(jax.tree.structure(self.analysis.end), leaves), records
+        return jax.tree.unflatten(structure, blocks.gather(ends(), self.count)), records

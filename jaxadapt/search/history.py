@@ -3,7 +3,9 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 MAX_RECORDS = 10**7
 _PER_DOUBLING = 4
@@ -27,12 +29,16 @@ def record_steps(steps: int, every: int | None) -> np.ndarray:
     return times[times < steps].astype(np.int32)
 
 
-def assemble(times: np.ndarray, records: dict, last: dict, steps: Any, xp: Any) -> dict[str, Any]:
-    """Join the records, shaped (restarts, times, ...), with each restart's last one.
+def assemble(times: np.ndarray, records: dict, last: dict, steps: Any) -> dict[str, Any]:
+    """Join the records with each restart's last one, wherever they are.
 
-    A restart that stopped early repeats its last record, at the step where it stopped.
+    Each is an array shaped (restarts, times, ...), or a list over time of arrays on a device. A
+    restart that stopped early repeats its last record, at the step where it stopped.
     """
-    step = xp.minimum(np.append(times, np.int32(2**31 - 1))[None], steps[:, None])
+    if isinstance(records["loss"], list):
+        return _assemble_lists(times, records, last, steps)
+    xp: Any = jnp if isinstance(steps, Array) else np
+    step = xp.minimum(xp.append(times, np.int32(2**31 - 1))[None], steps[:, None])
     ended = step >= steps[:, None]
 
     def join(earlier: Any, final: Any) -> Any:
@@ -41,3 +47,9 @@ def assemble(times: np.ndarray, records: dict, last: dict, steps: Any, xp: Any) 
         return xp.where(where, final, xp.concatenate([earlier[:, : len(times)], final], 1))
 
     return {"step": step, **jax.tree.map(join, records, last)}
+
+
+@jax.jit
+def _assemble_lists(times: Any, records: dict, last: dict, steps: Array) -> dict[str, Array]:
+    stacked = {name: jnp.stack([*records[name], last[name]], 1) for name in records}
+    return assemble(times, stacked, last, steps)
