@@ -36,11 +36,7 @@ def engine_for(plan: Plan, saved: Saved | None = None) -> Engine:
         engine = _recorded_engine(engines[0], saved, count, checkpoint)
     else:
         engine = launches.fewest(plan.signature, engines)
-    return (
-        kernel.verified(plan.job, plan.method, plan.signature, engine)
-        if engine.is_fused
-        else engine
-    )
+    return kernel.verified(plan, engine) if engine.is_fused else engine
 
 
 def run(plan: Plan, feed: Feed | None = None) -> tuple[End, dict]:

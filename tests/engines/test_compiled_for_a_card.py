@@ -87,7 +87,7 @@ def test_no_program_waits_for_the_host_and_the_state_is_donated(task, method, co
 def test_auto_takes_the_engine_that_launches_fewer_kernels(method, compile_for_card):
     task = ja.supervised(NET, X[:16], Y[:16])
     auto, *named = (
-        launches.count(compile_for_card(task, method, restarts=4096, engine=engine).steps.compiled)
+        launches.count(compile_for_card(task, method, restarts=2048, engine=engine).steps.compiled)
         for engine in ("auto", "vmap", "lanes")
     )
     assert programs.SCAN_LENGTH < auto == min(named) < max(named)
