@@ -1,7 +1,6 @@
 # Each target sets up what it needs in a local virtual environment.
 PYTHON ?= python3
 VENV ?= .venv
-PINS ?=
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint package benchmarks
@@ -30,5 +29,5 @@ $(BIN)/python:
 
 .PRECIOUS: $(VENV)/has-%
 $(VENV)/has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

@@ -4,7 +4,6 @@ import hypothesis
 import jax
 import pytest
 
-from jaxadapt.engines import choice
 from jaxadapt.runtime import programs
 
 os.environ.setdefault("MPLBACKEND", "Agg")
@@ -32,13 +31,10 @@ def unoptimised():
 
     The cache of programs does not know this setting, so it is emptied on both sides.
     """
-    before, usual = jax.config.read("jax_disable_most_optimizations"), choice.cpu_options
-    quicker = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    before = jax.config.read("jax_disable_most_optimizations")
     programs.compile_programs.cache_clear()
     jax.config.update("jax_disable_most_optimizations", True)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(choice, "cpu_options", lambda **settings: usual(**settings) | quicker)
-        yield
+    yield
     jax.config.update("jax_disable_most_optimizations", before)
     programs.compile_programs.cache_clear()
 

@@ -144,13 +144,8 @@ def test_any_generator_and_disable_jit_work():
     expected = fit().best_loss
     with jax.disable_jit():
         assert fit().best_loss == expected
-    if jax.__version_info__ >= (0, 11):
-        assert (
-            ja.fit(
-                jax.random.key(0, impl="philox2x32"), NET, Z, Y, steps=600, batch_size=32
-            ).best_loss
-            < 0.005
-        )
+    key = jax.random.key(0, impl="philox2x32")
+    assert ja.fit(key, NET, Z, Y, steps=600, batch_size=32).best_loss < 0.005
 
 
 def follow(learner, x, y):

@@ -10,7 +10,6 @@ from examples import (
     equinox_mlp,
     flax_cnn,
     gym_cartpole,
-    onnx_correction,
     quantised_cnn,
     spiking,
     ternary,
@@ -70,5 +69,8 @@ def test_analog_layer(standard_promotion):
 
 
 def test_onnx_correction(standard_promotion):
+    pytest.importorskip("onnxruntime")
+    from examples import onnx_correction
+
     before, after = onnx_correction.main()
     assert before < 0.8 and after > 0.93

@@ -16,6 +16,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: |
-            3.11
-            3.13
+            3.14
+            3.15
       - run: bash .ci/run

@@ -9,16 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-# The first removes optimisation barriers before fusion; the second cannot compile any left.
-_AGAINST_BARRIERS = ["cse_barrier_expander", "small-while-loop-hoisting"]
 _MOST_AT_ONCE = 8  # As many programs as a run has.
 
 
 def cpu_options(*, split_loops: bool) -> dict[str, Any]:
     """Wide vectors. Only large arrays repay ``split_loops``, sharing each loop among the cores."""
-    passes = _AGAINST_BARRIERS * (jax.__version_info__ < (0, 11))
-    passes += [] if split_loops else ["cpu-parallel-task-assigner"]
-    disabled = {"xla_disable_hlo_passes": ",".join(passes)} if passes else {}
+    disabled = {} if split_loops else {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
     return {"xla_cpu_prefer_vector_width": 512, **disabled}
 
 

@@ -54,7 +54,6 @@ def test_lanes_lower_for_tpu_and_cuda():
     assert "while" in lowered(["tpu", "cuda"], LAYERED, method=ja.weight_search(), engine="lanes")
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="Mosaic GPU needs JAX 0.11")
 @pytest.mark.parametrize("method", [ja.weight_search(), ja.classic.weight_search()])
 def test_fit_lowers_to_one_fused_kernel(method, monkeypatch):
     monkeypatch.setattr(

@@ -93,7 +93,6 @@ def test_auto_takes_the_engine_that_launches_fewer_kernels(method, compile_for_c
     assert programs.SCAN_LENGTH < auto == min(named) < max(named)
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="Mosaic GPU needs JAX 0.11")
 def test_the_kernel_keeps_parity_in_registers(compile_for_card, monkeypatch, capfd):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
     task, method = ja.supervised(NET, X[:16], Y[:16]), ja.classic.weight_search()

@@ -11,7 +11,6 @@ from jaxadapt.engines import fused
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
-needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="needs JAX 0.11")
 interpreted = functools.partial(fused.vmap, interpret=True)
 TABLE = np.linspace(-1, 1, 6, dtype=np.float32).reshape(3, 2)
 
@@ -178,7 +177,6 @@ def test_agrees_with_vmap(name):
     assert_same(actual, expected, atol=0 if name == "functions" else 1e-6)
 
 
-@needs_mosaic
 @pytest.mark.parametrize("name", CASES)
 def test_lowers_to_one_cuda_kernel(name):
     case, args = CASES[name]

@@ -22,7 +22,7 @@ def vmap(f: Callable, axis: int = 0, interpret: bool = False) -> Callable:
     """``jax.vmap(f, in_axes=axis, out_axes=axis)`` as one kernel, with ``axis`` 0 or -1.
 
     Each restart's values stay in one thread's registers from start to end, so ``f`` should hold a
-    whole loop over a state of at most a few hundred numbers. It needs JAX 0.11 and an NVIDIA GPU
+    whole loop over a state of at most a few hundred numbers. It needs an NVIDIA GPU
     no older than Hopper; ``interpret=True`` runs the kernel's code on any device, for testing.
 
     Tracing raises ``NotImplementedError``, naming the primitive, if ``f`` does something that the
@@ -114,10 +114,6 @@ def _interpreted(blocks: int) -> tuple[Callable, Callable, Callable]:
 
 
 def _compiled(blocks: int) -> tuple[Callable, Callable, Callable]:
-    if jax.__version_info__ < (0, 11):
-        raise NotImplementedError(
-            f"the fused kernel needs JAX 0.11 or later, not {jax.__version__}"
-        )
     from jax.experimental.pallas import mosaic_gpu
 
     layout = mosaic_gpu.Layout.WG_STRIDED((_THREADS,), vec_size=1)

@@ -111,11 +111,7 @@ def is_threefry(x: Any) -> bool:
 
 def split_scan(equation: JaxprEqn, operands: list[Value]) -> tuple[list[Value], ...]:
     """A scan's operands as its constants, its carry and the arrays that it scans."""
-    params = equation.params
-    if "ft_in" in params:  # Since JAX 0.11.
-        consts, carries, _ = (len(group) for group in params["ft_in"].unpack())
-    else:
-        consts, carries = params["num_consts"], params["num_carry"]
+    consts, carries, _ = (len(group) for group in equation.params["ft_in"].unpack())
     return operands[:consts], operands[consts : consts + carries], operands[consts + carries :]
 
 
