@@ -33,7 +33,7 @@ def number(value: Any, argument: str, *, zero: bool = False, most: float = np.in
         return jnp.where(value >= 0, value, jnp.nan)
     try:
         array = np.asarray(value, np.float64)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise TypeError(f"{argument} must be a number, got {value!r}") from None
     low_enough = np.isfinite(array) & (array <= most)
     if array.ndim > 1 or not np.all(low_enough & (array >= 0 if zero else array > 0)):

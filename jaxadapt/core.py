@@ -33,7 +33,7 @@ class State(NamedTuple):
 
 
 @full_precision()
-def scan(key: Array, task: "Task", method: "Method", steps: int) -> tuple[State, "Info"]:
+def scan(key: Array, task: Task, method: Method, steps: int) -> tuple[State, Info]:
     """One restart, as a ``lax.scan`` over keys. It is pure, so ``jit`` and ``vmap`` it freely.
 
     Returns the last state, and an `Info` with a value for each step. A bad start raises an error,
@@ -357,7 +357,7 @@ class Task(abc.ABC):
         if not is_traced(faults) and np.asarray(faults).any():
             raise ValueError(self.fault_messages[np.asarray(faults).argmax()])
 
-    def for_method(self, method: Method) -> "Task":
+    def for_method(self, method: Method) -> Task:
         """The task as this method needs it. Raises if the method cannot serve it."""
         return self
 

@@ -5,7 +5,7 @@ import enum
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,6 @@ Tree = Any
 Parts = tuple[Tree, Tree]
 """The user's parameters, as the free and the frozen part of a `Partition`."""
 
-T = TypeVar("T")
-
 
 def static(**options: Any) -> Any:
     """A field of a `pytree` that is structure: changing it compiles anew."""
@@ -27,7 +25,7 @@ def static(**options: Any) -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def pytree(cls: type[T]) -> type[T]:
+def pytree[T](cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass and a pytree."""
     plain = cls.__repr__ is object.__repr__
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, repr=plain)(cls))
@@ -188,7 +186,7 @@ class Partition:
     @classmethod
     def of(
         cls, tree: Tree, wanted: Sequence[bool] | None = None, integers: bool = False
-    ) -> "Partition":
+    ) -> Partition:
         """Free the floating leaves, and perhaps the ``integers``, or those that are ``wanted``."""
         items, structure = jax.tree.flatten_with_path(tree)
         roles = [
@@ -214,7 +212,7 @@ class Partition:
         """The shapes and dtypes of the free part."""
         return self.fill(self.free_shapes)
 
-    def without_objects(self) -> "Partition":
+    def without_objects(self) -> Partition:
         """The same, with ``None`` for each leaf that is not an array, so that it can be hashed."""
         return dataclasses.replace(self, objects=(None,) * len(self.objects))
 
@@ -240,7 +238,7 @@ class Partition:
         """The whole tree."""
         supply = {
             Role.FREE: iter(jax.tree.leaves(free)),
-            Role.FROZEN: map(_as_key, jax.tree.leaves(frozen), self.generators),
+            Role.FROZEN: map(_as_key, jax.tree.leaves(frozen), self.generators, strict=True),
             Role.STATIC: iter(self.objects),
         }
         return self.structure.unflatten(next(supply[role]) for role in self.roles)

@@ -94,7 +94,7 @@ def test_weight_search_sees_the_same_loss():
 def test_a_target_for_a_whole_sequence_scores_its_last_tick():
     last = np.stack([by_loop(PARAMS, x)[-1] for x in X])
     values, labels = np.stack([y[0] for y in Y]), np.array([0, 2, 1, 1, 0])
-    by_label = np.mean(list(map(surprise, last, labels)))
+    by_label = np.mean(list(map(surprise, last, labels, strict=True)))
     for y, loss, truth in [
         (values, ja.squared_error, np.square(last - values).sum(1).mean() / 2),
         (
@@ -107,7 +107,9 @@ def test_a_target_for_a_whole_sequence_scores_its_last_tick():
     ]:
         np.testing.assert_allclose(first_loss(X, y, loss=loss), truth, rtol=1e-5)
     equal = first_loss(np.stack(X[1::2]), labels[1::2], loss=ja.cross_entropy)
-    np.testing.assert_allclose(equal, np.mean(list(map(surprise, last, labels))[1::2]), rtol=1e-5)
+    np.testing.assert_allclose(
+        equal, np.mean(list(map(surprise, last, labels, strict=True))[1::2]), rtol=1e-5
+    )
 
 
 def test_a_masked_label_counts_for_nothing():
@@ -193,7 +195,9 @@ def test_neuron_search_learns_a_label_for_each_sequence_among_much_padding():
     run = ja.fit(KEY, net, x[:300], y[:300], steps=200, batch_size=40, **options)
     last = [np.asarray(output)[-1] for output in net.apply(run.best, x[300:])]
     assert run.method == "neuron_search" and np.mean(np.argmax(last, 1) == y[300:]) > 0.93
-    np.testing.assert_allclose(run.ranking, np.mean(list(map(surprise, last, y[300:]))), 1e-3)
+    np.testing.assert_allclose(
+        run.ranking, np.mean(list(map(surprise, last, y[300:], strict=True))), 1e-3
+    )
     assert run.history["right"][0, -1].all()
 
 

@@ -114,4 +114,5 @@ def speed_up(before: list[float], after: list[float]) -> tuple[float, float, flo
     if variances.any():
         freedom = variances.sum() ** 2 / np.sum(variances**2 / [len(one) - 1 for one in logs])
         reach = stats.t.ppf(0.975, freedom) * np.sqrt(variances.sum())
-    return tuple(np.exp([middle, middle - reach, middle + reach]).tolist())
+    ratio, low, high = np.exp([middle, middle - reach, middle + reach]).tolist()
+    return ratio, low, high

@@ -3,14 +3,12 @@
 import functools
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxadapt.engines.choice import Engine
-
-T = TypeVar("T")
 
 
 class Block(NamedTuple):
@@ -27,7 +25,7 @@ def _pool(threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, "jaxadapt")
 
 
-def in_threads(engine: Engine, function: Callable[[int], T], items: Iterable[int]) -> list[T]:
+def in_threads[T](engine: Engine, function: Callable[[int], T], items: Iterable[int]) -> list[T]:
     """``map``, on all cores. Ctrl-C cancels the calls that have not begun."""
     items = list(items)
     if engine.threads == 1 or len(items) == 1:

@@ -159,9 +159,11 @@ def _dot(count: int, equation: JaxprEqn, operands: list[_Value]) -> Array | None
             for term in _terms(operand.array, summed)
         ]
 
-    left, right = map(factors, operands, contracted, interpreter.dot_places(equation))
+    left, right = map(factors, operands, contracted, interpreter.dot_places(equation), strict=True)
     # XLA takes multiply-adds for cheap, and would repeat them all for each use of the result.
-    return lax.optimization_barrier(functools.reduce(lax.add, map(lax.mul, left, right)))
+    return lax.optimization_barrier(
+        functools.reduce(lax.add, map(lax.mul, left, right, strict=True))
+    )
 
 
 def _can_write_out(equation: JaxprEqn, terms: int) -> bool:

@@ -76,4 +76,4 @@ def _evaluate(equation: JaxprEqn, operands: list[Value]) -> list[Value]:
             return [
                 [lax.select_n(jnp.clip(index, 0, len(elements) - 1).astype("int32"), *elements)]
             ]
-    return bind(equation, *map(_whole, operands, kinds))
+    return bind(equation, *map(_whole, operands, kinds, strict=True))

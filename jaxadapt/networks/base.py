@@ -144,9 +144,7 @@ class Network(abc.ABC):
         """How many numbers a trial at a site holds, if fewer than a whole forward pass."""
         return None
 
-    def shortcut(
-        self, params: Tree, pattern: Pattern, trace: Trace, site: int
-    ) -> "Shortcut | None":
+    def shortcut(self, params: Tree, pattern: Pattern, trace: Trace, site: int) -> Shortcut | None:
         """A way to try all of a site's neurons for about the cost of one."""
         zeros = jnp.zeros_like(jax.tree.leaves(trace.pre_activations)[site])
         if zeros.ndim != 1:
@@ -164,7 +162,7 @@ class Network(abc.ABC):
 
     # Going backward, and updating the weights.
 
-    def loss_and_gradient(self, batch: "Batch", point: Tree) -> tuple[Array, Tree]:
+    def loss_and_gradient(self, batch: Batch, point: Tree) -> tuple[Array, Tree]:
         """A batch's mean loss and its gradient."""
         return jax.value_and_grad(batch.loss_at)(point)
 
@@ -179,7 +177,7 @@ class Network(abc.ABC):
             "ja.neuron_search() and leave weight_fit out"
         )
 
-    def update_weights(self, batch: "Batch", point: Tree, trace: Trace, deltas: Tree) -> Tree:
+    def update_weights(self, batch: Batch, point: Tree, trace: Trace, deltas: Tree) -> Tree:
         """The delta rule: the transpose of whatever linear map feeds each tap."""
 
         def sites(point: Tree, pattern: Pattern) -> Tree:
@@ -208,7 +206,7 @@ class Network(abc.ABC):
         """The same network for raw data, given the ``(shift, scale)`` of its inputs and outputs."""
         return params
 
-    def with_guards(self) -> "Network":
+    def with_guards(self) -> Network:
         """The same network, safe to map over patterns though a ``cond`` in it guards a loop."""
         return self
 

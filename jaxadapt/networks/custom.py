@@ -36,7 +36,7 @@ class Custom(Network):
             return tap.through(Guarded, lambda: self.function(params, pattern.x, tap))
         return self.function(params, pattern.x, tap)
 
-    def with_guards(self) -> "Custom":
+    def with_guards(self) -> Custom:
         """Finding the loops takes a trace of every pass, so other models are spared it."""
         return dataclasses.replace(self, guarded=True)
 

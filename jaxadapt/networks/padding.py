@@ -37,7 +37,7 @@ def pad(sequences: Any, name: str) -> tuple[Any, np.ndarray]:
             f"the sequences of {name} may differ only in their first axis, which is time: {error}"
         ) from None
     starts = np.cumsum(lengths) - lengths
-    return joined[starts[:, None] + _sources(lengths, lengths.max())], lengths
+    return joined[starts[:, None] + _sources(lengths, int(lengths.max()))], lengths
 
 
 def repeat_last(values: Any, lengths: Any, ticks: int) -> Any:

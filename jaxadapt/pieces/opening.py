@@ -42,7 +42,7 @@ class _Value:
     tap: int | None = None
     constant: bool = False
     equation: JaxprEqn | None = None
-    operands: Sequence["_Value"] = ()
+    operands: Sequence[_Value] = ()
     place: int = 0
     """Which of the equation's results it is."""
     time: int = dataclasses.field(default_factory=_clock.__next__)

@@ -180,7 +180,7 @@ def elementwise_slopes(
         found = rise / (width * sum(ok.astype(width.dtype) for ok in told))
         return jnp.where(jnp.isfinite(found), found, 0)
 
-    return list(map(slope, results, *trials))
+    return list(map(slope, results, *trials, strict=True))
 
 
 def key_from(x: Array, *others: Array) -> Array:

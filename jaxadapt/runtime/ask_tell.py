@@ -112,7 +112,7 @@ class AskTell:
         method: BlackBox,
         candidates: int | None,
         noisy: bool,
-        remake: Callable[[], "AskTell"],
+        remake: Callable[[], AskTell],
     ) -> None:
         self._space, self._partition, self._remake = space, partition, remake
         self._count, self._shape = candidates or 1, (candidates,) if candidates else ()

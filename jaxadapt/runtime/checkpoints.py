@@ -69,7 +69,7 @@ class Checkpoint:
     place: int = 0
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> "Checkpoint":
+    def open(cls, path: str | os.PathLike[str]) -> Checkpoint:
         """Read the file if there is one."""
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"checkpoint must be the path of a file, got {path!r}")
@@ -110,7 +110,7 @@ class Checkpoint:
                 os.unlink(lock.lock_file)
             lock.release()
 
-    def at(self, place: int) -> "Checkpoint":
+    def at(self, place: int) -> Checkpoint:
         """The place of another of a study's runs."""
         return dataclasses.replace(self, place=place)
 

@@ -21,7 +21,7 @@ from jaxadapt.trees import Tree, size_in_bytes
 _MOST_SLOTS = 32
 _MOST_CACHED_BYTES = 2**24  # Of the arrays that users' code closes over, which a program keeps.
 
-Advanced = tuple[list, dict[str, Any], Array]
+Advanced = tuple[list, dict[str, Any], Array | np.ndarray]
 """A block's state, its records indexed by time and then restart, and which restarts are running."""
 
 

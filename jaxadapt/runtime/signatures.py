@@ -21,7 +21,7 @@ TIME = jax.ShapeDtypeStruct((), np.int32)
 _MOST_REMEMBERED = 64
 _MOST_REMEMBERED_BYTES = 2**20  # Of the arrays that users' code closes over.
 
-_identified: dict[tuple, tuple[Any, "Analysis"]] = {}
+_identified: dict[tuple, tuple[Any, Analysis]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +132,7 @@ class Signature:
     """For each engine, if they are too large for the cache."""
 
     @classmethod
-    def of(cls, job: Job, method: Method) -> "Signature":
+    def of(cls, job: Job, method: Method) -> Signature:
         """Our own code is known by its structure; users' code by what it computes now."""
         job = shapes(job)
         method = jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x.dtype), method)

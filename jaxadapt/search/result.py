@@ -89,14 +89,14 @@ class Result:
         cost = (spent - first) / np.maximum(steps, 1)
         return first + np.asarray(self.history["step"]) * cost, np.asarray(self.history[metric])
 
-    def plot(self, metric: str = "loss", *, ax: "Axes | None" = None, label: Any = None) -> "Axes":
+    def plot(self, metric: str = "loss", *, ax: Axes | None = None, label: Any = None) -> Axes:
         """Draw the median of a metric over the restarts, with quartiles, against evaluations."""
         from jaxadapt.studies import plots
 
         series = {metric if label is None else label: self.curves(metric)}
         return plots.learning_curves(series, ylabel=metric, ax=ax)
 
-    def plot_solved(self, *, ax: "Axes | None" = None, label: Any = "restarts") -> "Axes":
+    def plot_solved(self, *, ax: Axes | None = None, label: Any = "restarts") -> Axes:
         """Draw the share of restarts that had reached the target, against evaluations."""
         from jaxadapt.studies import plots
 

@@ -20,16 +20,16 @@ class Count(NamedTuple):
     low: Array
 
     @classmethod
-    def of(cls, number: int) -> "Count":
+    def of(cls, number: int) -> Count:
         """From a Python integer."""
         return cls(*map(np.int32, divmod(number, _WORD)))  # type: ignore[arg-type]
 
-    def plus(self, number: Array) -> "Count":
+    def plus(self, number: Array) -> Count:
         """Add a small number."""
         low = self.low + number.astype(jnp.int32)
         return Count(self.high + low // _WORD, low % _WORD)
 
-    def exceeds(self, other: "Count") -> Array:
+    def exceeds(self, other: Count) -> Array:
         """Whether this is the larger."""
         return (self.high > other.high) | (self.high == other.high) & (self.low > other.low)
 
@@ -55,7 +55,7 @@ class StopState(NamedTuple):
         """Whether no rule has stopped the restart."""
         return self.status == RUNNING
 
-    def stop(self, condition: Array, status: Status) -> "StopState":
+    def stop(self, condition: Array, status: Status) -> StopState:
         """End a running restart if ``condition`` holds."""
         ended = jnp.where(self.running & condition, np.int32(status), self.status)
         return self._replace(status=ended)
@@ -66,15 +66,15 @@ class StopState(NamedTuple):
         ran_out = self.status == np.int32(Status.BUDGET)
         return self.running | ran_out | (self.status == np.int32(Status.STALLED))
 
-    def _rename(self, condition: Array, status: Status) -> "StopState":
+    def _rename(self, condition: Array, status: Status) -> StopState:
         renamed = jnp.where(self._is_open & condition, np.int32(status), self.status)
         return self._replace(status=renamed)
 
-    def succeed(self, met: Array) -> "StopState":
+    def succeed(self, met: Array) -> StopState:
         """The final loss may meet the target though another rule stopped the restart."""
         return self._rename(met, Status.TARGET)
 
-    def note(self, loss: Array) -> "StopState":
+    def note(self, loss: Array) -> StopState:
         """Record progress, if the loss has fallen by more than rounding."""
         improved = (loss < self.best) & ~is_level(self.best, loss)
         return self._replace(
@@ -82,7 +82,7 @@ class StopState(NamedTuple):
             improved_at=jnp.where(improved, self.steps, self.improved_at),
         )
 
-    def lose_patience(self, patience: Array) -> "StopState":
+    def lose_patience(self, patience: Array) -> StopState:
         """Stop after ``patience`` steps with no progress."""
         return self.stop(self.steps - self.improved_at >= patience, Status.STALLED)
 

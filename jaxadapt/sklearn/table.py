@@ -31,11 +31,11 @@ class Table(NamedTuple):
         """Whether a target is a row that says which of several labels apply."""
         return self.y.dtype == bool
 
-    def take(self, chosen: np.ndarray) -> "Table":
+    def take(self, chosen: np.ndarray) -> Table:
         """Some of the rows."""
         return Table(*(column[chosen] for column in self))
 
-    def join(self, other: "Table") -> "Table":
+    def join(self, other: Table) -> Table:
         """These rows, then the other's."""
         return Table(*map(np.concatenate, zip(self, other, strict=True)))
 
@@ -49,7 +49,7 @@ class Table(NamedTuple):
         marks = (np.arange(count) + random.random()) * (edges[-1] / count)
         return random.permutation(np.searchsorted(edges[:-1], marks, side="right"))
 
-    def split(self, random: np.random.Generator, fraction: float) -> tuple["Table", "Table"]:
+    def split(self, random: np.random.Generator, fraction: float) -> tuple[Table, Table]:
         """Rows to train on, and a ``fraction`` held out from each class alike."""
         order = random.permutation(self.size)
         if self.has_labels:

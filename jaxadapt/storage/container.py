@@ -135,7 +135,7 @@ def _read_tensor(file: safetensors.safe_open, name: str) -> np.ndarray:
         raise ValueError("it is damaged (a tensor has an unknown dtype).")
     try:
         return file.get_tensor(name)
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         raise ValueError("it is damaged (a tensor has an impossible shape).") from None
 
 

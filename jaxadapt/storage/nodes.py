@@ -4,11 +4,10 @@ import dataclasses
 import enum
 import reprlib
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 
-Class = TypeVar("Class", bound=type)
 Children = dict[Any, Any] | list[Any]
 
 ROOT = "tree"
@@ -41,7 +40,7 @@ CONSTANTS: dict[str, Any] = {}
 """Our own functions, which a file may name."""
 
 
-def register(
+def register[Class: type](
     cls: Class,
     name: str,
     *,

@@ -18,7 +18,7 @@ _MOST_LISTED = 3
 
 def drawing(
     cells: list[Cell], has_target: bool, kind: str | None, metric: str | None, setting: str | None
-) -> Callable[..., "Axes"]:
+) -> Callable[..., Axes]:
     """A function of `plots` with one task's series. The arguments are those of `Study.plot`."""
     if kind is None:
         against_setting = setting is not None or metric in RATES
@@ -45,7 +45,7 @@ def cell_looks(cells: list[Cell]) -> looks.Looks:
     return _looks(cells, {cell.label: (cell.method, cell.settings) for cell in cells})
 
 
-def _against_setting(cells: list[Cell], metric: str, setting: str | None) -> Callable[..., "Axes"]:
+def _against_setting(cells: list[Cell], metric: str, setting: str | None) -> Callable[..., Axes]:
     grids: dict[str, list[Settings]] = {}
     for cell in cells:
         grids.setdefault(cell.method, []).append(cell.settings)

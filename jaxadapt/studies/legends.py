@@ -30,7 +30,7 @@ class Entry(NamedTuple):
     """False for the user's own artists, whose labels matplotlib may read as mathematics."""
 
 
-def add(axes: Sequence["Axes"], *, own_figure: bool) -> None:
+def add(axes: Sequence[Axes], *, own_figure: bool) -> None:
     """Give one legend to axes that show the same series.
 
     It stands below them, unless it is short or the figure cannot make room. A figure of our own
@@ -69,7 +69,7 @@ def add(axes: Sequence["Axes"], *, own_figure: bool) -> None:
         )
 
 
-def _entries(ax: "Axes") -> list[Entry]:
+def _entries(ax: Axes) -> list[Entry]:
     """One for each series, or in a crowd for each method; then the user's own."""
     series = looks.drawn(ax)
     groups: dict[Any, list] = {}
@@ -100,7 +100,7 @@ def _family(members: list[looks.Look]) -> Entry:
 
 
 def _fitted(
-    entries: list[Entry], axes: Sequence["Axes"], own_figure: bool
+    entries: list[Entry], axes: Sequence[Axes], own_figure: bool
 ) -> tuple[list[Entry], int]:
     """The entries that there is room for, and their number of columns."""
     from matplotlib.lines import Line2D
@@ -117,7 +117,7 @@ def _fitted(
         if columns * rows >= count and size.width <= scale * room.width:
             break
     if own_figure:
-        figure.set_size_inches(scale * figure.get_size_inches())
+        figure.set_size_inches(*(scale * figure.get_size_inches()))
     count = min(count, max(2, columns * rows))
     if count < len(entries):
         rest = Entry(Line2D([], [], linestyle="none"), f"and {len(entries) - count + 1:,} more")
@@ -125,7 +125,7 @@ def _fitted(
     return entries, math.ceil(count / math.ceil(count / columns))
 
 
-def _legend(parent: Any, entries: list[Entry], **place: Any) -> "Legend":
+def _legend(parent: Any, entries: list[Entry], **place: Any) -> Legend:
     from matplotlib.legend_handler import HandlerTuple
 
     # The labels are set afterwards because matplotlib drops those that start with an underscore.

@@ -49,7 +49,7 @@ class Look(NamedTuple):
 
 Looks = Mapping[Any, Look]
 
-_DRAWN: "weakref.WeakKeyDictionary[Line2D, Look]" = weakref.WeakKeyDictionary()
+_DRAWN: weakref.WeakKeyDictionary[Line2D, Look] = weakref.WeakKeyDictionary()
 
 
 def shades(hue: int, count: int, family: str) -> list[Look]:
@@ -58,19 +58,19 @@ def shades(hue: int, count: int, family: str) -> list[Look]:
     return [Look(hue, shade, family) for shade in np.linspace(-reach, reach, count).tolist()]
 
 
-def drawn(ax: "Axes") -> dict["Line2D", Look]:
+def drawn(ax: Axes) -> dict[Line2D, Look]:
     """The series that an Axes holds."""
     return {line: _DRAWN[line] for line in ax.get_lines() if line in _DRAWN}
 
 
-def unused(ax: "Axes", labels: Iterable[Any], looks: Looks | None) -> Looks:
+def unused(ax: Axes, labels: Iterable[Any], looks: Looks | None) -> Looks:
     """``looks``, or else a hue for each label, moved past the hues that the Axes holds."""
     first = 1 + max((look.hue for look in drawn(ax).values()), default=-1)
     looks = looks or {label: Look(hue) for hue, label in enumerate(labels)}
     return {label: look._replace(hue=first + look.hue) for label, look in looks.items()}
 
 
-def line(ax: "Axes", label: Any, look: Look, x: np.ndarray, y: np.ndarray, **style: Any) -> None:
+def line(ax: Axes, label: Any, look: Look, x: np.ndarray, y: np.ndarray, **style: Any) -> None:
     """Draw a series, with a gap wherever it is not finite."""
     style = {"color": look.colour, "linestyle": look.dashes, "linewidth": 1.6, **style}
     (new,) = ax.plot(x, np.where(np.isfinite(y), y, np.nan), **style)

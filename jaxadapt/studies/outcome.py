@@ -105,8 +105,8 @@ class Study:
         *,
         metric: str | None = None,
         setting: str | None = None,
-        ax: "Axes | None" = None,
-    ) -> "Axes":
+        ax: Axes | None = None,
+    ) -> Axes:
         """Draw the study, with bands or bars for the uncertainty. Returns the Axes.
 
         Args:

@@ -41,8 +41,8 @@ def learning_curves(
     ylabel: str = "Loss",
     looks: Looks | None = None,
     legend: bool = True,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """The median over runs against evaluations, in a band from the lower to the upper quartile.
 
     Each series is ``(evaluations, values)``, with ``values`` shaped (runs, records), and
@@ -69,8 +69,8 @@ def share_solved(
     confidence: float = 0.95,
     looks: Looks | None = None,
     legend: bool = True,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """The share of runs that met the target within a number of evaluations, in a Wilson band.
 
     Each series is ``(evaluations, solved)``: what each run spent, and whether it met the target.
@@ -103,8 +103,8 @@ def against_setting(
     is_share: bool = False,
     looks: Looks | None = None,
     legend: bool = True,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """A metric with its intervals against a setting: numbers along a line, the rest as categories.
 
     Each series is ``(settings, estimates)``, with one ``(value, low, high)`` for each setting.
@@ -144,8 +144,8 @@ def against_setting(
 
 
 def mean_ranks(
-    series: Mapping[Any, Sequence[float]], *, looks: Looks | None = None, ax: "Axes | None" = None
-) -> "Axes":
+    series: Mapping[Any, Sequence[float]], *, looks: Looks | None = None, ax: Axes | None = None
+) -> Axes:
     """A row for each of the first 50 labels, with its ``(value, low, high)`` as a dot on a bar."""
     rows = dict(itertools.islice(series.items(), _MOST_ROWS))
     own_figure, ax = ax is None, _axes(ax, rows)
@@ -164,7 +164,7 @@ def mean_ranks(
     return _finish(ax, f"Mean rank{cut} (1 is best)", "", False, own_figure)
 
 
-def panels(drawings: Mapping[str, Callable[..., "Axes"]]) -> "Figure":
+def panels(drawings: Mapping[str, Callable[..., Axes]]) -> Figure:
     """A titled panel for each plot, over one legend. The plots show the same series."""
     count = len(drawings)
     rows = math.ceil(count / max(3, math.ceil(math.sqrt(count))))
@@ -246,13 +246,13 @@ def is_number(setting: Any) -> bool:
     return is_real and math.isfinite(setting)
 
 
-def _axes(ax: "Axes | None", series: Mapping[Any, Any]) -> "Axes":
+def _axes(ax: Axes | None, series: Mapping[Any, Any]) -> Axes:
     if not series:
         raise ValueError("series is empty. Map at least one label to its arrays.")
     return _figure(_INCHES).add_subplot() if ax is None else ax
 
 
-def _figure(inches: Any) -> "Figure":
+def _figure(inches: Any) -> Figure:
     try:
         from matplotlib import pyplot
     except ImportError as error:
@@ -264,7 +264,7 @@ def _figure(inches: Any) -> "Figure":
 
 
 def _band(
-    ax: "Axes", x: np.ndarray, low: Any, high: Any, look: Look, crowd: int, **style: Any
+    ax: Axes, x: np.ndarray, low: Any, high: Any, look: Look, crowd: int, **style: Any
 ) -> None:
     if crowd > _MOST_BANDS:
         return
@@ -272,7 +272,7 @@ def _band(
     ax.fill_between(x, low, high, color=look.colour, alpha=opacity, linewidth=0, **style)
 
 
-def _intervals(ax: "Axes", places: np.ndarray, estimates: np.ndarray, colour: Any) -> None:
+def _intervals(ax: Axes, places: np.ndarray, estimates: np.ndarray, colour: Any) -> None:
     """Error bars. It needs the final limits, as unbounded ones run to the frame."""
     bottom, top = ax.set_ylim(ax.get_ylim())
     value, low, high = estimates.T
@@ -294,7 +294,7 @@ def _at_threes(value: float, _: Any) -> str:
     return rf"$\mathdefault{{3\times10^{{{int(power)}}}}}$" if digit == "3" else ""
 
 
-def _choose_scales(ax: "Axes", names: str) -> None:
+def _choose_scales(ax: Axes, names: str) -> None:
     """Judge by all that the Axes holds, so that a second call hides nothing of the first."""
     for name in names:
         low, high = getattr(ax.dataLim, f"interval{name}")
@@ -312,7 +312,7 @@ def _choose_scales(ax: "Axes", names: str) -> None:
     ax.autoscale_view()
 
 
-def _finish(ax: "Axes", xlabel: str, ylabel: str, legend: bool, own_figure: bool) -> "Axes":
+def _finish(ax: Axes, xlabel: str, ylabel: str, legend: bool, own_figure: bool) -> Axes:
     ax.set_xlabel(xlabel, parse_math=False)
     ax.set_ylabel(ylabel, parse_math=False)
     ax.spines[["top", "right"]].set_visible(False)

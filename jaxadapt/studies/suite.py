@@ -130,7 +130,7 @@ class Suite:
 
     def plot(
         self, kind: str | None = None, *, metric: str | None = None, setting: str | None = None
-    ) -> "Figure":
+    ) -> Figure:
         """Draw each task's `Study.plot` as a panel, over one legend. Returns the Figure."""
         drawings = {}
         for task, one in self.studies.items():
@@ -140,8 +140,8 @@ class Suite:
         return plots.panels(drawings)
 
     def plot_ranking(
-        self, metric: str | None = None, *, higher_is_better: bool = False, ax: "Axes | None" = None
-    ) -> "Axes":
+        self, metric: str | None = None, *, higher_is_better: bool = False, ax: Axes | None = None
+    ) -> Axes:
         """Draw the mean ranks of `ranking` with their intervals, best on top. Returns the Axes."""
         rows = self.ranking(metric, higher_is_better=higher_is_better)
         means = {row["cell"]: row["mean_rank"] for row in rows}

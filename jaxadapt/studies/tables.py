@@ -116,7 +116,9 @@ def _table(rows: Iterable[list[tuple[str, str]]]) -> str:
         lines = lines or [[_on_one_line(name) for name, _ in row]]
         lines.append([_on_one_line(text) for _, text in row])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return "\n".join(
+        "  ".join(map(str.ljust, line, widths, strict=True)).rstrip() for line in lines
+    )
 
 
 def _on_one_line(text: str) -> str:

@@ -66,5 +66,5 @@ class ScoredTask(Task):
         return None
 
     @abc.abstractmethod
-    def for_engine(self, engine: str, restarts: int) -> "ScoredTask":
+    def for_engine(self, engine: str, restarts: int) -> ScoredTask:
         """The task as an engine compiles it. Raises if it has starts for other ``restarts``."""

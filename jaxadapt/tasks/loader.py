@@ -109,13 +109,13 @@ class Loader:
         x, y = (np.concatenate([item[side] for _, item in group]) for side in (0, 1))
         try:
             whole = self._check(samples.read(self.net, x, y))
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             return []
         parts = (
             [None] * len(group) if part is None else part.reshape(len(group), -1, *part.shape[1:])
             for part in whole
         )
-        return list(map(Samples, *parts))
+        return list(map(Samples, *parts, strict=True))
 
     def _check(self, given: Samples) -> Samples:
         if self._shaped is None:

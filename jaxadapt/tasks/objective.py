@@ -51,7 +51,7 @@ class Objective(ScoredTask):
         """The free part is kept as one vector."""
         return self.partition.cut(parts[0]), parts[1]
 
-    def for_method(self, method: Method) -> "Objective":
+    def for_method(self, method: Method) -> Objective:
         """Only a `BlackBox` is known to keep to the feasible set."""
         if self.feasible is not None and not isinstance(method, BlackBox):
             raise TypeError(
@@ -59,7 +59,7 @@ class Objective(ScoredTask):
             )
         return self
 
-    def for_engine(self, engine: str, restarts: int) -> "Objective":
+    def for_engine(self, engine: str, restarts: int) -> Objective:
         """The objective's snapshot no longer needs the leaves that are not arrays."""
         return dataclasses.replace(self, partition=self.space.outline)
 

@@ -61,5 +61,5 @@ def _is_bound(end: Any) -> bool:
         return end is not None
     try:
         return not np.isinf(np.asarray(end, float)).all()
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return True  # It is refused by name when the box is built.

@@ -155,7 +155,7 @@ class Space:
         span = jnp.minimum(half, _WIDEST * jnp.maximum(abs(context.anchor[1]), 1))
         return {"scale": scale, "span": jnp.where(sets, span, scale), "whole": self._whole}
 
-    def without_start(self) -> "Space":
+    def without_start(self) -> Space:
         """Only the geometry."""
         return dataclasses.replace(self, initial=(None, None))
 
@@ -276,7 +276,7 @@ def _vector(values: Tree, partition: Partition, argument: str, default: float) -
         try:
             array = xp.asarray(default if value is None else value, float)
             pieces.append(xp.broadcast_to(array, like.shape).ravel())
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise ValueError(
                 f"{argument} for start{name} must be a number or have the shape {like.shape}"
             ) from None

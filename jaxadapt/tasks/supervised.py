@@ -140,7 +140,7 @@ class Supervised(ScoredTask):
         warm = one(self.warm) if self.starts else self.warm
         return snapshot.trace(passes, KEY, warm, examples)[0]
 
-    def for_method(self, method: Method) -> "Supervised":
+    def for_method(self, method: Method) -> Supervised:
         """A black box spends all its time in the loss, which repays a faster layout."""
         return dataclasses.replace(
             self,
@@ -148,7 +148,7 @@ class Supervised(ScoredTask):
             layout="scalars" if isinstance(method, BlackBox) else "arrays",
         )
 
-    def for_engine(self, engine: str, restarts: int) -> "Supervised":
+    def for_engine(self, engine: str, restarts: int) -> Supervised:
         """In the fused kernel, a loop over the rows keeps few numbers in registers."""
         if self.starts not in (None, restarts):
             raise ValueError(

@@ -38,7 +38,7 @@ NET = ja.mlp([4, 8, 1])
 def compile_for_card(monkeypatch):
     try:
         card = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1")
-    except (RuntimeError, NotImplementedError):
+    except RuntimeError, NotImplementedError:
         pytest.skip("JAX's CUDA plugin is not installed")
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(choice, "local_devices", lambda: card.devices)

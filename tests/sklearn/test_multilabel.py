@@ -30,7 +30,7 @@ def test_it_answers_as_mlp_classifier_does_and_scores_as_well():
     np.testing.assert_array_equal(model.predict(X), peer.predict(X), strict=True)
     np.testing.assert_allclose(model.predict_proba(X), peer.predict_proba(X))
     np.testing.assert_allclose(model.predict_log_proba(X), peer.predict_log_proba(X), atol=1e-12)
-    each = map(log_loss, TRAIN[1].T, model.predict_proba(TRAIN[0]).T)
+    each = map(log_loss, TRAIN[1].T, model.predict_proba(TRAIN[0]).T, strict=True)
     np.testing.assert_allclose(model.loss_, sum(each), rtol=0.2)
     for y in (pd.DataFrame(Y[:500] > 0), sparse.csr_array(Y[:500]), Y[:500].astype(float).tolist()):
         np.testing.assert_array_equal(classifier().fit(X[:500], y).coefs_[0], model.coefs_[0])

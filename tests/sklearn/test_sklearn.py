@@ -38,7 +38,7 @@ def regressor(**settings):
 
 
 def same_weights(one, other):
-    return all(map(np.array_equal, one.coefs_, other.coefs_))
+    return all(map(np.array_equal, one.coefs_, other.coefs_, strict=True))
 
 
 @pytest.mark.parametrize("kind", [AdaptClassifier, AdaptRegressor])

@@ -24,5 +24,8 @@ def study(cells, target=0.0):
 def suite(**tasks):
     """Each task is a row of losses for each of the methods a, b, c and so on."""
     return Suite(
-        {task: study(list(map(cell, "abcdefgh", losses)), None) for task, losses in tasks.items()}
+        {
+            task: study(list(map(cell, "abcdefgh", losses, strict=False)), None)
+            for task, losses in tasks.items()
+        }
     )

@@ -79,7 +79,7 @@ def test_intervals_of_rates_and_costs_cover(count, rate):
     costs = np.where(solved, rng.gamma(3, 100, solved.shape), 2000)
     truth = 300 + 2000 * (1 / rate - 1)
     estimate = functools.partial(expected_evaluations, budget=2000)
-    assert_covers(list(map(estimate, costs, solved)), truth)
+    assert_covers(list(map(estimate, costs, solved, strict=True)), truth)
     if 0.1 < rate < 1:
         assert_covers(list(map(success_rate, solved)), rate)
 
@@ -88,7 +88,7 @@ def test_paired_intervals_cover():
     rng = np.random.default_rng(0)
     second = 100 * rng.normal(size=(1000, 20))
     first = second + rng.normal(-0.5, 1, second.shape)
-    means, medians, chances = zip(*map(compare, first, second), strict=True)
+    means, medians, chances = zip(*map(compare, first, second, strict=True), strict=True)
     assert_covers(means, -0.5)
     assert_covers(medians, -0.5)
     assert_covers(chances, stats.norm.cdf(0.5))

@@ -22,7 +22,7 @@ class Scope(NamedTuple):
     values: ChainMap
     spread: Callable[[Any], Array]
 
-    def emit(self, nodes: Sequence["Node"]) -> list[Any]:
+    def emit(self, nodes: Sequence[Node]) -> list[Any]:
         """The nodes' values. Depth-first order keeps few registers live, and skips dead code."""
         stack = list(reversed(nodes))
         while stack:
@@ -35,7 +35,7 @@ class Scope(NamedTuple):
                 self.values[node] = node.emit(self, *(self.values[arg] for arg in node.args))
         return [self.values[node] for node in nodes]
 
-    def enter(self, nodes: Sequence["Node"], values: Sequence[Any]) -> "Scope":
+    def enter(self, nodes: Sequence[Node], values: Sequence[Any]) -> Scope:
         """The inside of a loop, whose values must not be seen from outside."""
         return self._replace(values=self.values.new_child(dict(zip(nodes, values, strict=True))))
 
@@ -44,7 +44,7 @@ class Scope(NamedTuple):
 class Node:
     """A scalar of one restart. A plain node is an input: the scope must hold its value."""
 
-    args: Sequence["Node"]
+    args: Sequence[Node]
     varies: bool
 
     def emit(self, scope: Scope, *args: Any) -> Any:

@@ -165,7 +165,7 @@ def _dot(equation: JaxprEqn, operands: list[Value]) -> list[Value]:
         array = array.reshape(array.shape + (1,) * (result.ndim - len(kept)))
         return np.moveaxis(array, [*kept, *axes], [*places, *summed])
 
-    factors = map(factor, operands, contracted, interpreter.dot_places(equation))
+    factors = map(factor, operands, contracted, interpreter.dot_places(equation), strict=True)
     return [_fold(lax.add, _map(lax.mul, *factors), summed)]
 
 

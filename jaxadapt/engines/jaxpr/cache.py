@@ -10,14 +10,12 @@ import functools
 import numbers
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxadapt.engines.jaxpr.snapshot import Snapshot
-
-T = TypeVar("T")
 
 _TRUSTED = ("jaxadapt", "jax", "optax")
 _DATA = (
@@ -47,7 +45,7 @@ def configuration() -> tuple:
     return jax.enable_x64.value, precision, partitionable, jax.default_backend()
 
 
-def reused(build: Callable[..., T]) -> Callable[..., T]:
+def reused[T](build: Callable[..., T]) -> Callable[..., T]:
     """Remember ``build(*arguments)``, unless the arguments hold users' code."""
     remembered = functools.lru_cache(maxsize=64)(lambda _, *arguments: build(*arguments))
 
@@ -60,7 +58,7 @@ def reused(build: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-def jitted(function: Callable[..., T]) -> Callable[..., T]:
+def jitted[T](function: Callable[..., T]) -> Callable[..., T]:
     """``jax.jit`` with a static first argument; if that holds users' code, the plain function."""
     compiled = jax.jit(function, static_argnums=0)
 

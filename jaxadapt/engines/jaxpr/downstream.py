@@ -38,7 +38,7 @@ class Downstream:
     result: Any
 
     @classmethod
-    def of(cls, function: Callable[[Array], Array], like: Array) -> "Downstream":
+    def of(cls, function: Callable[[Array], Array], like: Array) -> Downstream:
         """Trace a function, and evaluate all that does not depend on its argument."""
         argument, steps = Slot(), []
 
@@ -73,7 +73,7 @@ class Downstream:
         """The size of its largest value."""
         return max((k.size for s in self.steps for k in types(s.equation.outvars)), default=1)
 
-    def around_a_matrix(self, size: int) -> "tuple[Downstream, Array, Downstream] | None":
+    def around_a_matrix(self, size: int) -> tuple[Downstream, Array, Downstream] | None:
         """``(h, w, g)`` if the function of a vector is ``g(h(x) @ w)`` with h elementwise."""
         own, before, after = {self.argument}, [], []
         for step in self.steps:

@@ -7,7 +7,7 @@ values that stand for many restarts. An analysis does the same on values that st
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,7 +16,6 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from jaxadapt.engines.jaxpr.primitives import CALLS, CUSTOM_CALLS
 
-Value = TypeVar("Value")
 Program = Any
 """A jaxpr with its constants, as ``jax.make_jaxpr`` returns. Its class depends on JAX's version."""
 
@@ -43,7 +42,7 @@ def trace(f: Callable, args: tuple, axis: int) -> tuple[Program, list[Array], An
     return program, leaves, jax.tree.structure(outputs)
 
 
-def walk(
+def walk[Value](
     program: Program,
     args: Sequence[Value],
     rule: Callable[[JaxprEqn, list[Value]], Sequence[Value]],
@@ -109,13 +108,13 @@ def is_threefry(x: Any) -> bool:
     return str(x.dtype) == "key<fry>"
 
 
-def split_scan(equation: JaxprEqn, operands: list[Value]) -> tuple[list[Value], ...]:
+def split_scan[Value](equation: JaxprEqn, operands: list[Value]) -> tuple[list[Value], ...]:
     """A scan's operands as its constants, its carry and the arrays that it scans."""
     consts, carries, _ = (len(group) for group in equation.params["ft_in"].unpack())
     return operands[:consts], operands[consts : consts + carries], operands[consts + carries :]
 
 
-def split_while(equation: JaxprEqn, operands: list[Value]) -> tuple[list[Value], ...]:
+def split_while[Value](equation: JaxprEqn, operands: list[Value]) -> tuple[list[Value], ...]:
     """A while loop's operands as the constants of its test, those of its body, and its carry."""
     first = equation.params["cond_nconsts"]
     second = first + equation.params["body_nconsts"]

@@ -156,7 +156,7 @@ class Code:
     callbacks: tuple[Any, ...] = dataclasses.field(repr=False)
 
     @classmethod
-    def of(cls, program: Any) -> "Code":
+    def of(cls, program: Any) -> Code:
         """Take the digest of a jaxpr."""
         return cls(program, describe(program, constants=False), callbacks(program))
 

@@ -29,7 +29,7 @@ class Diagonal(NamedTuple):
     scales: Array
 
     @classmethod
-    def identity(cls, point: Array) -> "Diagonal":
+    def identity(cls, point: Array) -> Diagonal:
         """Equal scales."""
         return cls(jnp.ones_like(point))
 
@@ -37,7 +37,7 @@ class Diagonal(NamedTuple):
         """A z."""
         return self.scales * direction
 
-    def widen(self, direction: Array, evidence: Array) -> "Diagonal":
+    def widen(self, direction: Array, evidence: Array) -> Diagonal:
         """The diagonal of the rule, to first order."""
         change = evidence * (
             jnp.square(direction) * _inverse_square(direction) - 1 / direction.size
@@ -52,7 +52,7 @@ class Full(NamedTuple):
     factor: Array
 
     @classmethod
-    def identity(cls, point: Array) -> "Full":
+    def identity(cls, point: Array) -> Full:
         """No correlation."""
         return cls(jnp.eye(point.size, dtype=point.dtype))
 
@@ -60,7 +60,7 @@ class Full(NamedTuple):
         """A z."""
         return jnp.matmul(self.factor, direction, precision="highest")
 
-    def widen(self, direction: Array, evidence: Array) -> "Full":
+    def widen(self, direction: Array, evidence: Array) -> Full:
         """The rule, by exp(e v v') = I + (exp(e) - 1) v v'."""
         evidence = jnp.clip(evidence, -_MOST_EVIDENCE, _MOST_EVIDENCE)
         column = (jnp.exp(evidence) - 1) * _inverse_square(direction) * self.apply(direction)

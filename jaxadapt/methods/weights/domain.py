@@ -17,7 +17,7 @@ class Domain(NamedTuple):
     """The gap between an integer coordinate's values, in units of its scale; zero for a real."""
 
     @classmethod
-    def of(cls, problem: Problem) -> "Domain":
+    def of(cls, problem: Problem) -> Domain:
         """Bounds set the scale where the user has not."""
         scale = problem.scale if problem.span is None else problem.span
         if problem.whole is None:

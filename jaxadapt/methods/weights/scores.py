@@ -29,7 +29,7 @@ class Baseline(NamedTuple):
     deviation: Array
     """Zero until the series has varied."""
 
-    def begun(self, first: Array, value: Array) -> "Baseline":
+    def begun(self, first: Array, value: Array) -> Baseline:
         """Take a finite value as the mean, if it is the ``first``."""
         return self._replace(mean=jnp.where(first & jnp.isfinite(value), value, self.mean))
 
