@@ -7,6 +7,7 @@ import abc
 import dataclasses
 import enum
 import typing
+from annotationlib import Format, get_annotations
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, dataclass_transform
 
@@ -124,7 +125,7 @@ class Method(abc.ABC):
     """Whether steps differ in their number of evaluations."""
 
     def __init_subclass__(cls) -> None:
-        for name, kind in cls.__annotations__.items():
+        for name, kind in get_annotations(cls, format=Format.FORWARDREF).items():
             default = vars(cls).get(name, dataclasses.MISSING)
             if _is_structure(kind) and not isinstance(default, dataclasses.Field):
                 setattr(cls, name, static(default=default))

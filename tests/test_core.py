@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -168,3 +169,12 @@ def test_scan_refuses_a_bad_start_or_under_jit_gives_no_finite_loss():
 def test_lanes_give_way_to_vmap_at_a_jaxpr_that_they_do_not_know(monkeypatch):
     monkeypatch.setitem(lanes._ARRAY_RULES, "mul", lambda _, equation, __: equation.params["gone"])
     np.testing.assert_array_equal(lanes.vmap(lambda x: x * x)(runs.X), runs.X**2)
+
+
+def test_an_annotation_may_name_a_class_that_is_defined_later():
+    class Shaped(Descent):
+        shape: Callable[[Later], float] = abs
+
+    class Later: ...
+
+    assert jax.tree.leaves(Shaped(0.1)) == jax.tree.leaves(Descent(0.1))
