@@ -75,7 +75,7 @@ def _through(equation: JaxprEqn, operands: list[Sources], searched: bool) -> lis
         constants, carry, rows = split_scan(equation, operands)
         while True:
             results = _follow(equation.params["jaxpr"], [*constants, *carry, *rows], searched)
-            grown = list(map(join, carry, results, strict=True))
+            grown = list(map(join, carry, results[: len(carry)], strict=True))
             if grown == carry:
                 return [*carry, *results[len(carry) :]]
             carry = grown
