@@ -1,6 +1,7 @@
 # Each target sets up what it needs in a local virtual environment.
 PYTHON ?= python3
 VENV ?= .venv
+TESTS ?= tests
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint package benchmarks
@@ -10,7 +11,7 @@ demo: $(VENV)/has-sklearn
 	$(BIN)/python -m examples.digits
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(TESTS)
 
 lint: $(VENV)/has-dev
 	$(BIN)/ruff check .
