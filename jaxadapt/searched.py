@@ -1,6 +1,7 @@
 """`searched`: a derivative, found by trials, for a function that has none."""
 
 import dataclasses
+import reprlib
 from collections.abc import Callable
 from typing import Any
 
@@ -67,7 +68,8 @@ def searched(
     otherwise searched too, as a threshold is.
 
     Args:
-        function: ``function(x, ...)``, in ``jax.numpy`` or from `on_host`. It may be noisy.
+        function: ``function(x, ...)``, in ``jax.numpy`` or from `on_host`. It may be noisy,
+            from a key among its arguments or on the host.
         ndim: With 0 the function is elementwise, and is called on whole arrays. With k it is
             written for one block of the last k axes of x, may return any shape, and is mapped over
             the other axes.
@@ -81,7 +83,9 @@ def searched(
     ([0.0, 0.0, 1.0, 1.0], [False, True, True, False])
     """
     if not callable(function):
-        raise TypeError(f"searched takes a function, such as jnp.sign; got {function!r}")
+        raise TypeError(
+            f"searched takes a function, such as jnp.sign; got {reprlib.repr(function)}"
+        )
     return Searched(
         function,
         whole_number(ndim, "ndim", 0),

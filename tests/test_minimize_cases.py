@@ -278,6 +278,7 @@ def test_an_integer_objective_works():
         ({"objective": lambda w: float(w[0])}, TypeError, "ask_tell"),
         ({"objective": lambda w: w[0] if w[0] > 0 else 0}, TypeError, "ask_tell"),
         ({"objective": lambda w: w[w > 0].sum()}, TypeError, "ask_tell"),
+        ({"noisy": True}, TypeError, r"objective\(params, key, \*args\) with noisy=True"),
         ({"objective": 3}, TypeError, "objective must be a function"),
         ({"start": [0, 0.5]}, ValueError, r"start\[0\] is an integer without bounds"),
         ({"start": {"z": 1j, "w": 0.5}}, ValueError, r"start\['z'\] is complex"),

@@ -287,3 +287,10 @@ def test_a_gain_that_is_a_python_number_is_searched_in_its_own_units():
     x = 1000 * np.random.default_rng(0).normal(size=4000).astype(np.float32)
     found = jax.grad(lambda gain: ja.searched(lambda v: step(gain * v))(x).sum())(1e-3)
     assert found == pytest.approx(1000 * 4000 * np.exp(-0.5) / np.sqrt(2 * np.pi), rel=0.3)
+
+
+def test_noise_from_numpy_is_refused_since_jax_would_freeze_it():
+    draw = np.random.default_rng(0).normal
+    piece = ja.searched(lambda v: jnp.sign(v + draw(size=v.shape).astype(np.float32)))
+    with pytest.raises(ValueError, match=r"ja\.searched gives other numbers"):
+        jax.jit(piece)(jnp.zeros(8))

@@ -82,6 +82,7 @@ class _OnRows:
         if values.size != len(rows[0]) * self.result.size:
             raise ValueError(
                 f"the function in on_host must keep the leading axis, and give the shape "
-                f"{(len(rows[0]), *self.result.shape)}; it gave {values.shape}"
+                f"{(len(rows[0]), *self.result.shape)}; it gave {values.shape}. Pass "
+                "shape= or scalar=True to on_host if one row's result has another shape."
             )
         return values.reshape(mapped + self.result.shape)

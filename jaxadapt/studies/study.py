@@ -215,8 +215,8 @@ def _keywords(task: Any, metrics: Any, **options: Any) -> dict[str, Any]:
         else:
             inspect.signature(check_options).bind(**given)
     except TypeError as error:
-        name = task.func.__name__ if is_partial else "study"
-        raise TypeError(f"task does not fit ja.{name}: {error}") from None
+        wrong = f"task does not fit ja.{task.func.__name__}" if is_partial else "ja.study"
+        raise TypeError(f"{wrong}: {error}") from None
     both = [part for part in (given.get("metrics"), metrics) if part is not None]
     if not all(isinstance(part, Mapping) for part in both):
         raise TypeError("metrics must map names to functions of the parameters")

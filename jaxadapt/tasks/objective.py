@@ -215,6 +215,10 @@ def _snapshot_objective(
         except TypeError as error:
             if "Tracer" in str(error):  # NumPy's own words, for a size or a seed that is traced.
                 raise TypeError(_NOT_JAX) from error
+            error.add_note(
+                "The call is objective(params, key, *args) with noisy=True, and otherwise "
+                "objective(params, *args)."
+            )
             raise
         return _scalar(value, working_dtype(like[0]))
 

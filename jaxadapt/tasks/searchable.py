@@ -11,9 +11,9 @@ from jaxadapt.trees import Partition, Tree, is_array, is_traced, kind_of, spread
 
 _MODULE_LIBRARIES = ("equinox", "flax")
 _CURES = {
-    "an integer without bounds": "give it bounds, write 1.0 for 1, or move it to args",
+    "an integer without bounds": "give it bounds, write 1.0 for 1, or leave it out of the start",
     "complex": "search its real and imaginary parts as two leaves",
-    "boolean": "search an integer with the bounds 0 and 1, or move it to args",
+    "boolean": "search an integer with the bounds 0 and 1, or leave it out of the start",
 }
 
 

@@ -72,7 +72,7 @@ def _numbers(program: Any) -> Iterator[np.ndarray]:
 
 def closure_convert(function: Callable, x: Any) -> tuple[Any, list[Any], Tree]:
     """A jaxpr of x and of the arrays that the function reads, those, and the result's shapes."""
-    program, result = trace(function, x)
+    program, result = trace_repeatable("the function in ja.searched", function, x)
     constants = list(program.consts)
     if constants:
         program, _ = trace(lambda x, c: jax.core.eval_jaxpr(program.jaxpr, c, x), x, constants)
