@@ -189,8 +189,8 @@ it is Adam's first moment.
 
 {forecast}
 
-The forecast pays on parity, where the search keeps to one direction for long: always for the
-weights, and for the neurons only on the way to a fine fit. On digits it shows no gain.
+The forecast pays on parity, where the search keeps to one direction for long: for the weights,
+and as Adam's first moment. It shows no gain for the paper's neuron search, nor on digits.
 
 ## 3. Together they come near backpropagation
 
