@@ -184,8 +184,8 @@ class Unsuitable(ValueError):
 
 
 def candidates(name: str, workload: Workload, device: Any) -> list[str]:
-    """The engines that ``name`` may stand for, the likelier first. The kernel has its own plan."""
-    if name != "auto":
+    """The engines that ``name`` may stand for, the likelier first."""
+    if name != "auto":  # It is never the fused kernel, which has not been run on a GPU.
         return [name]
     small = workload.elementwise and workload.parameters <= _MOST_FOR_LANES
     if not small or workload.calls_python:
@@ -193,14 +193,9 @@ def candidates(name: str, workload: Workload, device: Any) -> list[str]:
     return ["lanes"] if device.platform == "cpu" else ["vmap", "lanes"]
 
 
-def has_kernel(device: Any) -> bool:
-    """Whether the device is an NVIDIA GPU, Hopper or later."""
-    capability = getattr(device, "compute_capability", None) if device.platform == "gpu" else None
-    return str(capability).replace(".", "").isdigit() and float(str(capability)) >= _HOPPER
-
-
 def _check_kernel(workload: Workload, device: Any) -> None:
-    if not has_kernel(device):
+    capability = getattr(device, "compute_capability", None) if device.platform == "gpu" else None
+    if not str(capability).replace(".", "").isdigit() or float(str(capability)) < _HOPPER:
         raise Unsuitable(
             f'engine="fused" needs an NVIDIA GPU, Hopper or later, and this is {device.device_kind}'
             '; use engine="auto", or "fused-interpret" to test the kernel anywhere'

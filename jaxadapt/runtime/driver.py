@@ -15,7 +15,7 @@ from jaxadapt.core import Method
 from jaxadapt.engines import choice
 from jaxadapt.engines.compiler import own_settings
 from jaxadapt.methods.reachability import Unreachable
-from jaxadapt.runtime import eager, kernel, traced
+from jaxadapt.runtime import eager, traced
 from jaxadapt.runtime.options import Options, check_method, snapshot_metrics
 from jaxadapt.runtime.plan import Plan
 from jaxadapt.runtime.runner import Feed
@@ -75,11 +75,7 @@ def _plan(
     times = history.record_steps(horizon, options.record_every)
     _check_memory(signature.analysis, options.restarts, len(times))
     seeds = np.arange(options.restarts, dtype=np.int32) if seeds is None else seeds
-    usual = Plan(job, method, signature, seeds, horizon, times, options, task.partition)
-    if options.engine != "auto" or not kernel.is_promising(usual):
-        return usual
-    fused = _plan(key, task, method, options._replace(engine="fused"), seeds)
-    return fused if kernel.serves(fused) else usual
+    return Plan(job, method, signature, seeds, horizon, times, options, task.partition)
 
 
 @own_settings()

@@ -1,9 +1,8 @@
-"""When to use the fused kernel: if it is the faster, and has agreed with ``jax.vmap``."""
+"""Trusting the fused kernel only after it has agreed with ``jax.vmap`` on the device."""
 
 import contextlib
 import dataclasses
 import functools
-import logging
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -14,9 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxadapt.engines import choice, hosts
+from jaxadapt.engines import choice
 from jaxadapt.engines.choice import Engine
-from jaxadapt.engines.jaxpr import cost
 from jaxadapt.runtime import chunks
 from jaxadapt.runtime.chunks import Chunk, Step
 from jaxadapt.runtime.plan import Plan
@@ -25,15 +23,10 @@ from jaxadapt.runtime.runner import Runner
 from jaxadapt.search.restart import Job, Run
 from jaxadapt.trees import ravel
 
-_LOG = logging.getLogger("jaxadapt")
-_FEWEST_RESTARTS = 4096  # With fewer threads, XLA's parallelism within a restart can win.
-_SMALL_STEP = 2**13  # Bytes.
-_LONGEST_CODE = 7000  # Operations. Each takes about 2 ms to compile.
 _STEPS = 16  # Enough to mirror a trial and to follow each average.
 _AGREEING = 0.9  # Rounding may flip a decision in a few restarts.
 
 _verdicts: weakref.WeakKeyDictionary[Programs, bool] = weakref.WeakKeyDictionary()
-_refused: weakref.WeakSet[Programs] = weakref.WeakSet()
 
 
 @contextlib.contextmanager
@@ -47,57 +40,18 @@ def explained() -> Iterator[None]:
         ) from error
 
 
-def is_promising(plan: Plan) -> bool:
-    """Whether the kernel should beat XLA: on many restarts, or a loop over small arrays."""
-    workload = plan.signature.analysis.workload
-    is_serial = not plan.signature.analysis.quick and workload.step_bytes <= _SMALL_STEP
-    return (
-        workload.elementwise
-        and not workload.calls_python
-        and not plan.is_traced  # Its compiler's refusal would come too late.
-        and choice.has_kernel(choice.local_devices()[0])
-        and (len(plan.seeds) >= _FEWEST_RESTARTS or is_serial)
-    )
-
-
-def serves(plan: Plan) -> bool:
-    """Whether the kernel compiles this plan in seconds, and agrees with ``vmap``."""
-    analysis, count = plan.signature.analysis, len(hosts.share(len(plan.seeds)))
-    if cost.operations(analysis.step.program, loops=False) > _LONGEST_CODE:
-        return False
-    try:
-        engine = choice.choose("fused", analysis.workload, count, choice.local_devices())
-    except choice.Unsuitable:
-        return False
-    programs = programs_for(plan.signature, engine)
-    try:
-        return programs not in _refused and _verdict(plan, engine)
-    except Exception as error:  # Mosaic GPU refuses with many types, and XLA can take over.
-        _LOG.debug("the fused kernel is not used: %s", error)
-        _refused.add(programs)
-        return False
-
-
 def verified(plan: Plan, engine: Engine) -> Engine:
     """The fused engine, or ``vmap`` if they disagree: the compiler has given wrong answers."""
-    with explained():
-        if _verdict(plan, engine):
-            return engine
-    warnings.warn("the fused kernel disagrees with vmap here, so vmap is used", stacklevel=2)
-    return _reference(plan, engine)
-
-
-def _reference(plan: Plan, engine: Engine) -> Engine:
-    workload = plan.signature.analysis.workload
-    return choice.choose("vmap", workload, engine.width, list(engine.devices))
-
-
-def _verdict(plan: Plan, engine: Engine) -> bool:
-    case = programs_for(plan.signature, engine)
+    workload, case = plan.signature.analysis.workload, programs_for(plan.signature, engine)
+    reference = choice.choose("vmap", workload, engine.width, list(engine.devices))
     if case not in _verdicts:
-        engines = engine, _reference(plan, engine)
-        _verdicts[case] = bool(_agree(*(_first_steps(plan, one, engine.width) for one in engines)))
-    return _verdicts[case]
+        with explained():
+            points = [_first_steps(plan, one, engine.width) for one in (engine, reference)]
+        _verdicts[case] = bool(_agree(*points))
+    if _verdicts[case]:
+        return engine
+    warnings.warn("the fused kernel disagrees with vmap here, so vmap is used", stacklevel=2)
+    return reference
 
 
 def run_chunk(engine: Engine, job: Job, step: Step, chunk: Chunk, runs: Run) -> tuple[Run, dict]:

@@ -316,15 +316,18 @@ class Online:
 
 def _given(net: Network, state: OnlineState, x: Any, y: Any) -> Samples:
     """A sample as arrays that can pass ``jit``."""
-    dense = all(isinstance(v, Array) or (type(v) is np.ndarray and is_array(v)) for v in (x, y))
-    if dense or (
-        state.past is not None and not is_ragged(listed(x)) and _numbers(listed(x), "x").ndim < 3
-    ):
+    if _is_dense(x) and _is_dense(y):
+        return Samples(_numbers(x, "x"), _numbers(y, "y"))
+    if state.past is not None and not is_ragged(listed(x)) and _numbers(listed(x), "x").ndim < 3:
         if np.ma.is_masked(y):
             raise ValueError(_ENDLESS_TARGETS)
         return Samples(_numbers(x, "x"), _numbers(y, "y"))
     given = samples.read(net, x, y)
     return given._replace(x=_numbers(given.x, "x"), y=_numbers(given.y, "y"))
+
+
+def _is_dense(value: Any) -> bool:
+    return is_array(value) if type(value) is np.ndarray else isinstance(value, Array)
 
 
 def _numbers(value: Any, name: str) -> Any:

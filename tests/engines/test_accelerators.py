@@ -13,7 +13,7 @@ import pytest
 import jaxadapt as ja
 from jaxadapt.engines import branches, choice, fused
 from jaxadapt.pieces import trials
-from jaxadapt.runtime import kernel, launches
+from jaxadapt.runtime import launches
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -97,6 +97,13 @@ def test_a_kernel_that_disagrees_with_vmap_is_not_used(monkeypatch):
     np.testing.assert_allclose(traced, expected, atol=1e-6)
 
 
+def test_a_verdict_on_one_objective_does_not_pass_for_another():
+    options = {"steps": 5, "engine": "fused-interpret", "method": ja.classic.weight_search()}
+    assert ja.minimize(KEY, lambda w: abs(w).sum(), jnp.ones(2), **options).loss < 2
+    with pytest.raises(ValueError, match=r'sort.*engine="auto"'):
+        ja.minimize(KEY, lambda w: jnp.sort(w)[0], jnp.ones(2), **options)
+
+
 @pytest.mark.parametrize(
     ("capability", "size", "words"),
     [("8.0", 5, "Hopper"), ("gfx90a", 5, "NVIDIA"), ("9.0", 676, r"keeps 4,\d\d\d")],
@@ -146,41 +153,3 @@ def test_all_trials_at_once_make_the_classic_steps_that_the_loop_makes(monkeypat
     looped = run()
     monkeypatch.setattr(branches, "all_at_once", lambda numbers: True)
     chex.assert_trees_all_close(run(), looped, atol=1e-5)
-
-
-@pytest.fixture
-def interpreted_card(monkeypatch, caplog):
-    """A CPU that passes for a card with the kernel. Gives the engines that have run."""
-    monkeypatch.setattr(choice, "has_kernel", lambda device: True)
-    monkeypatch.setattr(kernel, "_FEWEST_RESTARTS", 8)
-    compiled = fused.vmap
-    monkeypatch.setattr(fused, "vmap", lambda f, axis, interpret: compiled(f, axis, True))
-    caplog.set_level("DEBUG", "jaxadapt")
-    return lambda: re.findall(r"engine (\w+), in", caplog.text)
-
-
-def rollout(w):
-    return jax.lax.fori_loop(0, 5, lambda _, state: jnp.cos(state + w), w).sum()
-
-
-@pytest.mark.parametrize(
-    ("objective", "restarts", "is_fused"),
-    [
-        (lambda w: abs(w).sum(), 8, True),
-        (lambda w: abs(w).sum(), 7, False),
-        (rollout, 2, True),
-        (lambda w: abs(jnp.sort(w))[0], 8, False),
-        (lambda w: jnp.cos(w[:, None] * np.linspace(0, 1, 1300, dtype="f")[None]).mean(), 8, False),
-    ],
-    ids=["many", "few", "a loop", "no rule", "long code"],
-)
-def test_auto_takes_the_kernel_where_it_wins_and_can(
-    objective, restarts, is_fused, interpreted_card
-):
-    options = {"steps": 20, "restarts": restarts, "method": ja.classic.weight_search()}
-    found, expected = (
-        ja.minimize(KEY, objective, jnp.ones(3), engine=engine, **options).params
-        for engine in ("auto", "vmap")
-    )
-    assert (interpreted_card()[0] == "fused") == is_fused
-    np.testing.assert_allclose(found, expected, atol=1e-5)

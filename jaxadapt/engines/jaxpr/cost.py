@@ -10,20 +10,16 @@ from jaxadapt.engines.jaxpr.interpreter import inner_programs
 _WHILE_TURNS = 100  # A guess, since the length of such a loop is not known.
 
 
-def operations(program: Any, loops: bool = True) -> int:
-    """The numbers that its equations compute, counting each term of a matrix product.
-
-    Without ``loops``, each counts for one turn, which measures the length of the code.
-    """
-    return sum(of_equation(one, loops) for one in getattr(program, "jaxpr", program).eqns)
+def operations(program: Any) -> int:
+    """The numbers that its equations compute, counting each term of a matrix product."""
+    return sum(map(of_equation, getattr(program, "jaxpr", program).eqns))
 
 
-def of_equation(equation: JaxprEqn, loops: bool = True) -> int:
+def of_equation(equation: JaxprEqn) -> int:
     """The same for one equation."""
     name, params = equation.primitive.name, equation.params
-    if inner := [operations(p, loops) for value in params.values() for p in inner_programs(value)]:
-        turns = _WHILE_TURNS if name == "while" else params.get("length", 1)
-        return sum(inner) * (turns if loops else 1)
+    if inner := [operations(one) for value in params.values() for one in inner_programs(value)]:
+        return sum(inner) * (_WHILE_TURNS if name == "while" else params.get("length", 1))
     size = sum(getattr(result.aval, "size", 0) for result in equation.outvars)
     if name != "dot_general":
         return size
