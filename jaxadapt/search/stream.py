@@ -200,9 +200,8 @@ def _update(
         (moved, jax.tree.leaves(search), state.steps + 1, past),
         (free, state.search, state.steps, state.past),
     )
-    new = OnlineState(
-        model.partition.merge(free, frozen), leaves, state.key, steps, past, state.owner
-    )
+    # `Online.update` puts back what never changes, as each result of a call costs microseconds.
+    new = OnlineState(model.partition.merge(free, frozen), leaves, None, steps, past)  # type: ignore[arg-type]
     return new, OnlineInfo(score, output, status)
 
 
@@ -311,7 +310,7 @@ class Online:
         if not isinstance(info.status, jax.core.Tracer) and int(info.status) == Status.INVALID:
             _read(self._lesson, state, given, data.Checks())  # Raises if a row is bad.
             raise ValueError(_FOREIGN_STATE)
-        return new, info
+        return new._replace(key=state.key, owner=state.owner), info
 
 
 def _given(net: Network, state: OnlineState, x: Any, y: Any) -> Samples:
