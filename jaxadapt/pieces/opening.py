@@ -159,7 +159,7 @@ def _replay(end: _Value, source: _Value, x: Array) -> Array:
 
 def _search(f: Callable[[Array], Array], x: Array) -> Array:
     """Search the piece in the smallest blocks that it keeps apart, unless it is continuous."""
-    program, constants, _ = snapshot.closure_convert(f, x)
+    program, constants = snapshot.closure_convert(snapshot.trace(f, x)[0], x)
     operands = [x, *constants]
     lead = next(n for n in range(x.ndim, -1, -1) if probes.keeps_apart(program, operands, n))
     [paths] = dataflow.follow(program)

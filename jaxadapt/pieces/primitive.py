@@ -48,7 +48,8 @@ def apply(
     check: bool = False,
 ) -> Tree:
     """``function(x)``, which acts on each block along ``lead`` axes apart; ``check`` tests that."""
-    program, constants, outputs = snapshot.closure_convert(function, x)
+    program, outputs = snapshot.trace_repeatable("the function in ja.searched", function, x)
+    program, constants = snapshot.closure_convert(program, x)
     # A check calls the piece, which on the host is put off until a derivative allows the cost.
     on_host = bool(snapshot.callbacks(program))
     if check and not on_host:

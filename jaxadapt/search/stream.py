@@ -315,9 +315,9 @@ class Online:
 
 def _given(net: Network, state: OnlineState, x: Any, y: Any) -> Samples:
     """A sample as arrays that can pass ``jit``."""
-    if _is_dense(x) and _is_dense(y):
-        return Samples(_numbers(x, "x"), _numbers(y, "y"))
-    if state.past is not None and not is_ragged(listed(x)) and _numbers(listed(x), "x").ndim < 3:
+    if (_is_dense(x) and _is_dense(y)) or (
+        state.past is not None and not is_ragged(listed(x)) and _numbers(listed(x), "x").ndim < 3
+    ):
         if np.ma.is_masked(y):
             raise ValueError(_ENDLESS_TARGETS)
         return Samples(_numbers(x, "x"), _numbers(y, "y"))

@@ -70,13 +70,12 @@ def _numbers(program: Any) -> Iterator[np.ndarray]:
             yield from _numbers(inner)
 
 
-def closure_convert(function: Callable, x: Any) -> tuple[Any, list[Any], Tree]:
-    """A jaxpr of x and of the arrays that the function reads, those, and the result's shapes."""
-    program, result = trace_repeatable("the function in ja.searched", function, x)
+def closure_convert(program: Any, x: Any) -> tuple[Any, list[Any]]:
+    """From a jaxpr of x, one of x and of the arrays that it reads, and those."""
     constants = list(program.consts)
     if constants:
         program, _ = trace(lambda x, c: jax.core.eval_jaxpr(program.jaxpr, c, x), x, constants)
-    return program, constants, result
+    return program, constants
 
 
 def callbacks(program: Any) -> tuple[Any, ...]:
