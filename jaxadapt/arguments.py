@@ -36,12 +36,12 @@ def number(value: Any, argument: str, *, zero: bool = False, most: float = np.in
     except TypeError, ValueError:
         raise TypeError(f"{argument} must be a number, got {value!r}") from None
     low_enough = np.isfinite(array) & (array <= most)
-    if array.ndim > 1 or not np.all(low_enough & (array >= 0 if zero else array > 0)):
+    if array.ndim > 1:
+        raise ValueError(f"{argument} must be one number, or one for each restart; got {value!r}")
+    if not np.all(low_enough & (array >= 0 if zero else array > 0)):
         limit = "finite" if most == np.inf else f"at most {most:g}"
-        raise ValueError(
-            f"{argument} must be {'non-negative' if zero else 'positive'} and {limit}: one number, "
-            f"or one for each restart; got {value!r}"
-        )
+        sign = "non-negative" if zero else "positive"
+        raise ValueError(f"{argument} must be {sign} and {limit}; got {value!r}")
     return array
 
 

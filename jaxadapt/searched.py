@@ -14,6 +14,11 @@ from jaxadapt.engines.jaxpr.snapshot import UNTRACEABLE
 from jaxadapt.pieces import primitive
 from jaxadapt.trees import Tree, is_floating
 
+_NOT_JAX = (
+    "JAX cannot trace the function in ja.searched: write it in jax.numpy, with jnp.where in place "
+    "of `if`, or wrap NumPy code in ja.on_host"
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Searched:
@@ -48,10 +53,11 @@ class Searched:
                 mapped, x, lead, trials=self.trials, step_size=self.step_size, check=not self.ndim
             )
         except UNTRACEABLE as error:
-            raise TypeError(
-                "JAX cannot trace the function in ja.searched: write it in jax.numpy, or wrap "
-                "NumPy code in ja.on_host"
-            ) from error
+            raise TypeError(_NOT_JAX) from error
+        except ValueError as error:
+            if "truth value" in str(error):  # A Python `if` on a whole array.
+                raise TypeError(_NOT_JAX) from error
+            raise
 
 
 def searched(

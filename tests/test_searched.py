@@ -294,3 +294,11 @@ def test_noise_from_numpy_is_refused_since_jax_would_freeze_it():
     piece = ja.searched(lambda v: jnp.sign(v + draw(size=v.shape).astype(np.float32)))
     with pytest.raises(ValueError, match=r"ja\.searched gives other numbers"):
         jax.jit(piece)(jnp.zeros(8))
+
+
+def test_a_python_if_and_a_wrong_number_of_arguments_are_told_the_cure():
+    with pytest.raises(TypeError, match=r"jnp\.where in place of `if`"):
+        ja.searched(lambda v: 1.0 if v > 0 else 0.0)(jnp.ones(3))
+    simulator = ja.on_host(lambda rows: rows.sum(-1), scalar=True)
+    with pytest.raises(TypeError, match=r"given 2 argument.*ask_tell\(noisy=True\)"):
+        ja.minimize(jax.random.key(0), simulator, np.zeros(2), steps=5, noisy=True)

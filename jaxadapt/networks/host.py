@@ -1,6 +1,8 @@
 """`on_host`: NumPy code, a simulator or a device as part of a model."""
 
 import dataclasses
+import inspect
+from annotationlib import Format
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +31,7 @@ class OnHost:
                 "a function in on_host takes arrays, not a dict or another pytree: pass its leaves "
                 "as separate arguments. To search a pytree with Python code, use ja.ask_tell."
             )
+        _check_count(self.function, 1 + len(others))
         first, *rest = arrays = [jnp.asarray(array) for array in (first, *others)]
         result = jax.ShapeDtypeStruct(
             first.shape if self.shape is None else self.shape,
@@ -36,6 +39,23 @@ class OnHost:
         )
         batched = _OnRows(self.function, tuple(array.shape for array in arrays), result)
         return jax.pure_callback(batched, result, first, *rest, vmap_method="broadcast_all")
+
+
+def _check_count(function: Callable[..., Any], count: int) -> None:
+    """Refuse a wrong number of arguments now, as in the callback it would be an error of XLA."""
+    try:
+        signature = inspect.signature(
+            function, follow_wrapped=False, annotation_format=Format.STRING
+        )
+    except ValueError:  # Some functions that are written in C have none.
+        return
+    try:
+        signature.bind(*range(count))
+    except TypeError as error:
+        raise TypeError(
+            f"the function in on_host is given {count} argument(s): {error}. For a noisy "
+            "objective in NumPy, use ja.ask_tell(noisy=True)."
+        ) from None
 
 
 def on_host(
