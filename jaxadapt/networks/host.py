@@ -79,6 +79,10 @@ def on_host(
     """
     if not callable(function):
         raise TypeError(f"on_host takes a function of NumPy arrays; got {function!r}")
+    try:
+        hash(function)
+    except TypeError:  # JAX hashes its callbacks. A bound method's hash is its object's identity.
+        function = function.__call__  # type: ignore[operator]
     if shape is None:
         return OnHost(function, () if scalar else None)
     sides = tuple(whole_number(side, "each of shape") for side in np.ravel(shape).tolist())

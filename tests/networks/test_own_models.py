@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import equinox as eqx
@@ -374,3 +375,18 @@ def test_batch_norm_in_training_mode_is_refused_though_its_statistics_are_frozen
     )
     with pytest.raises(ValueError, match="training mode"):
         ja.fit(KEY, net, x, x, steps=1, trainable=lambda path: "batch_stats" not in path)
+
+
+def test_on_host_calls_the_very_object_that_cannot_be_hashed():
+    @dataclasses.dataclass
+    class Chip:
+        gain: float
+
+        def __call__(self, rows):
+            return np.tanh(self.gain * rows)
+
+    first, second = Chip(2.0), Chip(2.0)
+    np.testing.assert_allclose(ja.on_host(first)(X), np.tanh(2 * X), atol=1e-6)
+    wrapped = ja.on_host(second)
+    first.gain = 5.0
+    np.testing.assert_allclose(wrapped(X), np.tanh(2 * X), atol=1e-6)
